@@ -1,0 +1,17 @@
+"""Gate, diagnose and optimise kernels from pytest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "region"]
+
+# The running test's watcher puts its own context manager on top. Empty without --kernelpro.
+_region_openers: list[Callable[[str], AbstractContextManager[None]]] = []
+
+
+@contextmanager
+def region(name: str = "region") -> Iterator[None]:
+    """Gate all that is launched in this block, library kernels included, and nothing outside such blocks."""
+    with _region_openers[-1](name) if _region_openers else nullcontext():
+        yield

@@ -1,0 +1,45 @@
+"""The plugin's exceptions."""
+
+
+class KernelProError(Exception):
+    """Base of every error that the plugin raises on purpose."""
+
+
+class ConfigError(KernelProError):
+    """A setting, marker, rule or baseline that the user must correct. pytest exits with 4."""
+
+
+class NotChecked(KernelProError):
+    """Something could not be inspected. The message is the reason; it never counts as a pass."""
+
+
+class PatchError(KernelProError):
+    """A diff that cannot be read or applied."""
+
+
+class ProposerError(KernelProError):
+    """A proposer cannot go on. The others do."""
+
+
+class UnusableReply(ProposerError):
+    """One reply was of no use. The next may be."""
+
+
+class WorkerError(KernelProError):
+    """A worker could not do what it was asked."""
+
+
+class KernelRaised(WorkerError):
+    """The code under test raised, and the worker is still usable."""
+
+
+class WorkerDied(WorkerError):
+    """The worker's process ended, or its CUDA context is lost."""
+
+
+class WorkerTimeout(WorkerError):
+    """The worker did not answer in time, and was killed."""
+
+
+class Wrong(KernelProError):
+    """A candidate gave a wrong result or had a side effect."""

@@ -1,0 +1,15 @@
+"""Where the plugin's parts leave things for each other on pytest's config."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+# Stands behind the `kernelpro` fixture while a test is watched, or while a worker serves it.
+CALL_HANDLER = pytest.StashKey[Callable[..., Any]]()
+
+# Set in workers, so that `addopts = --kernelpro` cannot start a search inside a search. With the value GATE_ONLY the
+# plugin records the patched tree's baseline; with any other it stays out.
+WORKER_VARIABLE = "KERNELPRO_WORKER"
+GATE_ONLY = "gate"
+WORKER_REPORT_FOLDER = ".kernelpro-report"

@@ -1,0 +1,192 @@
+"""What a run finds, as frozen types that map one to one onto results.json."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Value = bool | int | float | str
+Origin = Literal["triton", "inductor", "cuda", "library", "cpu"]
+Severity = Literal["critical", "high", "medium", "low"]
+TestOutcome = Literal["checked", "new", "partly-checked", "not-checked"]
+CandidateOutcome = Literal["faster", "not-faster", "wrong", "crashed", "timeout", "invalid"]
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+Bottleneck = Literal["compute-bound", "memory-bound", "latency-bound", "mixed"]
+
+RESULTS_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    line: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The instructions or events behind a trait, in words, and where they come from."""
+
+    text: str
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one kernel's machine code, or one call's launches, amount to."""
+
+    traits: dict[str, Value]
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    instruction_mix: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One compiled form of a kernel."""
+
+    name: str
+    arch: str
+    origin: Origin
+    reading: Reading
+    # Enough to compile a Triton kernel again without reaching its launch.
+    signature: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class CallLaunches:
+    """What one call of a function put on the device."""
+
+    name: str
+    arch: str
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    name: str
+    severity: Severity
+    message: str
+    help: tuple[str, ...]
+    kind: Literal["advice", "regression", "expectation", "failure"] = "advice"
+    subject: str = ""
+    location: Location | None = None
+    was: str = ""
+    now: str = ""
+    note: str = ""
+    waived: str = ""
+    expected_gain: float | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return self.kind != "advice" and not self.waived
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bottleneck: Bottleneck
+    flops: float
+    bytes_moved: float
+    peak_flops_per_s: float
+    peak_bytes_per_s: float
+    floor_us: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    device: str
+    median_us: float
+    samples_us: tuple[float, ...]
+    roofline: Roofline | None = None
+    operators: int | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Paired times of two versions. A speed-up above 1 means that the new one is faster."""
+
+    verdict: Verdict
+    speedup: float
+    low: float
+    high: float
+    old_us: float
+    new_us: float
+    pairs: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    parent: int
+    kernel: str
+    proposer: str
+    idea: str
+    outcome: CandidateOutcome
+    reason: str
+    diff: str
+    at_s: float = 0.0
+    speedup: float | None = None
+    verified: bool = False
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What a finalist went through."""
+
+    tolerance: str
+    error: float
+    original_error: float
+    inputs_tried: tuple[str, ...]
+    inputs_dropped: dict[str, str]
+    peak_bytes: int
+    original_peak_bytes: int
+    isolation: str
+    sanitizer: str = ""
+    timed_calls: int = 0
+
+
+@dataclass(frozen=True)
+class Win:
+    """A verified patch."""
+
+    candidate: int
+    proposer: str
+    idea: str
+    diff: str
+    device: str
+    comparison: Comparison
+    verification: Verification
+    against_reference: Comparison | None = None
+    kernels_after: tuple[Kernel, ...] = ()
+    # Times of single calls, for the report's plot.
+    old_samples_us: tuple[float, ...] = ()
+    new_samples_us: tuple[float, ...] = ()
+    patch_file: str = ""
+
+
+@dataclass(frozen=True)
+class Search:
+    kernel: str
+    summary: str
+    seconds: float = 0.0
+    win: Win | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TestResult:
+    __test__ = False
+
+    id: str
+    outcome: TestOutcome
+    passed: bool = True
+    blocked_by: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    improvements: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+    calls: tuple[CallLaunches, ...] = ()
+    profiles: tuple[Profile, ...] = ()
+    against: tuple[Comparison, ...] = ()
+    searches: tuple[Search, ...] = ()
+    candidates: tuple[Candidate, ...] = ()

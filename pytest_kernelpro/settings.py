@@ -1,0 +1,215 @@
+"""Settings from pyproject.toml, the command line and the marker. The marker beats a flag, and a flag the file."""
+
+import dataclasses
+import math
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.wording import unknown_name
+
+TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+PROPOSERS = ("tuner", "fusion", "claude")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that applies to one test. docs/reference.md describes each field."""
+
+    target: tuple[str, ...] = ()
+    report: str = "reports/kernelpro"
+    update: bool = False
+    pr: bool = False
+    candidate: str | None = None
+    against: str | None = None
+    rules: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    model: str = "claude-opus-5-6"
+    isolation: str = "auto"
+
+    strict: bool = False
+    budget: float | None = None
+    max_candidates: int = 40
+    candidate_timeout: float = 90.0
+    min_gain: float = 0.03
+    slowdown_threshold: float = 0.05
+    proposers: tuple[str, ...] = PROPOSERS
+    sanitizer: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    precision: str | None = None
+    waive: Mapping[str, str] = field(default_factory=dict)
+
+    kernels: tuple[str, ...] = ()
+    binaries: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    expect: tuple[str, ...] = ()
+    reference: Callable[..., Any] | None = None
+    optimize: bool = False
+
+
+def normalise_target(text: str) -> str:
+    """`sm_90` from any of `SM_90`, `sm90`, `sm_90a`, `90` and `9.0`."""
+    match = re.fullmatch(r"(?:sm[_-]?)?(\d+)\.?(\d)[af]?", text.strip().lower())
+    target = f"sm_{match[1]}{match[2]}" if match else text
+    if target not in TARGETS:
+        raise ValueError(unknown_name("target", text, TARGETS))
+    return target
+
+
+def _expected(kind: str, value: object) -> ValueError:
+    return ValueError(f"expected {kind}, not {value!r}")
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _expected("true or false", value)
+    return value
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise _expected("a non-empty string", value)
+    return str(value)
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value)) if isinstance(value, list | tuple | set | frozenset) else (_text(value),)
+
+
+def _number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise _expected("a number, 0 or more", value)
+    return float(value)
+
+
+def _positive(value: object) -> float:
+    if not _number(value):
+        raise _expected("a number above 0", value)
+    return _number(value)
+
+
+def _count(value: object) -> int:
+    if _positive(value) % 1:
+        raise _expected("a whole number", value)
+    return int(_number(value))
+
+
+def _fraction(value: object) -> float:
+    if _number(value) >= 1:
+        raise _expected("a fraction below 1, such as 0.05 for 5%", value)
+    return _number(value)
+
+
+def _choice(kind: str, valid: tuple[str, ...], value: object) -> str:
+    if _text(value).lower() not in valid:
+        raise ValueError(unknown_name(kind, _text(value), valid))
+    return _text(value).lower()
+
+
+def _precision(value: object) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _choice("precision", PRECISIONS, {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}.get(name, name))
+
+
+def _targets(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(normalise_target(part) for item in items for part in str(item).split(",")))
+
+
+def _callable(value: object) -> object:
+    if not callable(value):
+        raise _expected("a callable", value)
+    return value
+
+
+def _waivers(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(why, str) and why.strip() for why in value.values()):
+        raise _expected('a reason for each rule, such as {"KP104": "the spill is cheaper than a smaller tile"}', value)
+    return {_text(rule): why for rule, why in value.items()}
+
+
+def _expectations(value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [_text(name) if _flag(wanted) else f"no-{name}" for name, wanted in value.items()]
+    return tuple(re.sub(r"[\s_]+", "-", name.strip().lower()) for name in _texts(value))
+
+
+Readers = dict[str, Callable[[object], object]]
+_SHARED: Readers = {
+    "strict": _flag,
+    "budget": _number,
+    "max_candidates": _count,
+    "candidate_timeout": _positive,
+    "min_gain": _fraction,
+    "slowdown_threshold": _fraction,
+    "proposers": lambda value: tuple(_choice("proposer", PROPOSERS, name) for name in _texts(value)),
+    "sanitizer": _flag,
+    "rtol": _number,
+    "atol": _number,
+    "precision": _precision,
+    "waive": _waivers,
+}
+FILE_SETTINGS: Readers = _SHARED | {
+    "target": _targets,
+    "report": _text,
+    "rules": _texts,
+    "ignore": _texts,
+    "model": _text,
+    "isolation": lambda value: _choice("isolation", ("auto", "bubblewrap", "process"), value),
+}
+FLAGS: Readers = FILE_SETTINGS | {"update": _flag, "pr": _flag, "candidate": _text, "against": _text}
+MARKER_OPTIONS: Readers = _SHARED | {
+    "kernels": _texts,
+    "binaries": _texts,
+    "sources": _texts,
+    "expect": _expectations,
+    "reference": _callable,
+    "optimize": _flag,
+}
+
+
+def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind: str, where: str) -> Settings:
+    changes: dict[str, Any] = {}
+    for written, value in given.items():
+        name = written.replace("-", "_")
+        if name not in readers:
+            raise ConfigError(f"{where}: {unknown_name(kind, written, readers)}")
+        if value is None:
+            continue
+        try:
+            changes[name] = readers[name](value)
+        except ValueError as error:
+            raise ConfigError(f"{where}: {kind} '{written}': {error}") from None
+    if "waive" in changes:
+        changes["waive"] = {**base.waive, **changes["waive"]}
+    return dataclasses.replace(base, **changes)
+
+
+def from_project(root: Path) -> Settings:
+    """The settings in the pyproject.toml of `root`."""
+    path = root / "pyproject.toml"
+    if not path.is_file():
+        return Settings()
+    try:
+        tools = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool", {})
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    table = tools.get("kernelpro", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise ConfigError(f"{path}: tool.kernelpro must be a table, written as [tool.kernelpro]")
+    return _overlay(Settings(), table, FILE_SETTINGS, "setting", f"{path} [tool.kernelpro]")
+
+
+def with_flags(base: Settings, flags: Mapping[str, object]) -> Settings:
+    return _overlay(base, flags, FLAGS, "flag", "command line")
+
+
+def with_marker(base: Settings, options: Mapping[str, object], test_id: str) -> Settings:
+    return _overlay(base, options, MARKER_OPTIONS, "marker option", test_id)
