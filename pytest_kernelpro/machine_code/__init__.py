@@ -1,0 +1,1 @@
+"""Reading SASS, x86-64 and AArch64 code."""
