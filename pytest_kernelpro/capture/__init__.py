@@ -1,0 +1,1 @@
+"""What a test really ran."""

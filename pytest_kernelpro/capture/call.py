@@ -1,0 +1,137 @@
+"""A call of a kernel, taken apart so that it can be made again on other inputs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_leaves
+
+# By name: `args[0]`, `kwargs['beta']`, `parameter weight`, `buffer mean` or `variable x`.
+Inputs = dict[str, Any]
+
+
+def is_argument(name: str) -> bool:
+    return name.startswith(("args[", "kwargs["))
+
+
+def copied(inputs: Inputs) -> Inputs:
+    return {name: duplicate(value) if is_plain(value) else value for name, value in inputs.items()}
+
+
+def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def device_of(inputs: Inputs) -> torch.device:
+    return next((tensor.device for tensor in tensors_in(inputs).values() if tensor.is_cuda), torch.device("cpu"))
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    name = str(getattr(function, "__name__", type(function).__name__))
+    return str(getattr(function, "__qualname__", name)).removesuffix(".apply") if name == "apply" else name
+
+
+class Call:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], project: Project
+    ) -> None:
+        self.function, self._args, self._kwargs = function, args, kwargs
+        arguments = leaves(args, "args") | leaves(kwargs, "kwargs")
+        carried = _carried(function, project) | {
+            f"{name}.": value for name, value in arguments.items() if isinstance(value, torch.nn.Module)
+        }
+        held = {f"variable {name}": value for name, value in tensors_in(carried).items()}
+        self._modules: list[torch.nn.Module] = []
+        for prefix, value in carried.items():
+            if isinstance(value, torch.nn.Module):
+                held |= _module_state(value, prefix)
+                self._modules += value.modules()
+        self.inputs: Inputs = {}
+        # A tensor that is passed twice is one input, so that it is still one tensor in every later call.
+        self._first_name: dict[int, str] = {}
+        for name, value in (held | arguments).items():
+            if (is_plain(value) and self._first_name.setdefault(id(value), name) == name) or isinstance(value, bool | int | float):
+                self.inputs[name] = value
+        self._held = {name: tensor for name, tensor in tensors_in(self.inputs).items() if not is_argument(name)}
+
+    @contextmanager
+    def using(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """Give the arguments for these inputs. Meanwhile the tensors that the function holds point at them too."""
+
+        def substitute(name: str, value: Any) -> Any:
+            name = self._first_name.get(id(value), name) if isinstance(value, torch.Tensor) else name
+            return self._held[name] if name in self._held else inputs.get(name, value)
+
+        saved = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in self._held.values()]
+        attributes = [(module, _state_attributes(module)) for module in self._modules]
+        try:
+            for name, tensor in self._held.items():
+                if name in inputs:
+                    if tensor.is_leaf:
+                        tensor.grad = None
+                    tensor.data = inputs[name].detach()
+            yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs")
+        finally:
+            for module, before in attributes:
+                for name, value in before.items():
+                    if getattr(module, name, None) is not value:
+                        setattr(module, name, value)
+            for tensor, data, grad in saved:
+                tensor.data = data
+                if tensor.is_leaf:
+                    tensor.grad = grad
+
+    def differentiable(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        """Inside `using`: the tensors whose gradients the call defines."""
+        tensors = {name: self._held.get(name, tensor) for name, tensor in tensors_in(inputs).items()}
+        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+
+    def forget_values(self) -> None:
+        """Free the test's own arguments, in a process that will only ever call with others."""
+        for name, tensor in tensors_in(self.inputs).items():
+            if is_argument(name) and tensor.untyped_storage().resizable():
+                tensor.untyped_storage().resize_(0)
+
+
+def _state_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Counters and caches that a call may rebind."""
+    attributes = vars(module) | dict(module.named_buffers(recurse=False))
+    return {name: value for name, value in attributes.items() if isinstance(value, torch.Tensor | int | float)}
+
+
+def _module_state(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    module = getattr(module, "_orig_mod", module)
+    state: dict[str, torch.Tensor] = {f"parameter {prefix}{name}": value for name, value in module.named_parameters()}
+    for path, part in module.named_modules():
+        dotted = f"{prefix}{path}." if path else prefix
+        state |= {f"buffer {dotted}{name}": value for name, value in tensors_in(_state_attributes(part)).items()}
+    return state
+
+
+def _carried(function: Any, project: Project) -> dict[str, Any]:
+    """What a module, partial, method, object or closure brings to the call. A module's name is a prefix."""
+    if isinstance(function, torch.nn.Module):
+        return {"": function}
+    if inspect.ismethod(function):
+        return _carried(function.__self__, project)
+    variables: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        variables = leaves(function.args, "partial") | leaves(function.keywords, "partial")
+    elif inspect.isfunction(function):
+        # In the kernel's own module such variables are tables and caches, which a candidate is free to change.
+        if project.role(function.__code__.co_filename) == "test":
+            closure = inspect.getclosurevars(function)
+            variables = {**closure.globals, **closure.nonlocals}
+    elif not (inspect.ismodule(function) or inspect.isclass(function)):
+        variables = getattr(function, "__dict__", {})
+    inner = _carried(function.func, project) if isinstance(function, functools.partial) else {}
+    return inner | {
+        f"{name}." if isinstance(value, torch.nn.Module) else name: value for name, value in variables.items()
+    }

@@ -1,0 +1,192 @@
+"""Recording which kernels one test runs, and what each call puts on the device."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from pytest_kernelpro.capture import cupti, triton_adapter
+from pytest_kernelpro.capture.project import Caller, Project
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
+
+_TRAIT_OF = {"launch": "launches", "graph": "launches", "sync": "host_syncs", "transfer": "transfers"}
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Machine code that ran, or that the marker names."""
+
+    symbol: str
+    origin: Origin
+    arch: str
+    code: bytes | Path | None
+    file: str = ""
+    from_project: bool = True
+    signature: dict[str, Any] | None = None
+    alternatives: Callable[[], Iterator[bytes]] | None = None
+
+
+@dataclass
+class Tally:
+    """The launches, syncs and transfers of one call."""
+
+    name: str
+    arch: str
+    places: dict[str, list[Location | None]] = field(default_factory=lambda: {key: [] for key in _TRAIT_OF.values()})
+
+
+class Recorder(triton_adapter.Listener):
+    def __init__(self, project: Project, reference: CodeType | None, tracer: cupti.Tracer | None, arch: str) -> None:
+        self._project, self._reference, self._tracer, self._arch = project, reference, tracer, arch
+        self._seen: dict[bool, dict[str, Sighting]] = {True: {}, False: {}}
+        self._tallies: dict[bool, list[Tally]] = {True: [], False: []}
+        self._scope: Tally | None = None
+        self._entry: FrameType | None = None
+        self._paused = False
+        self._just_launched = ""
+        self.has_scopes = False
+        self.gaps: list[str] = []
+        self.on_request: Callable[[triton_adapter.Request], None] | None = None
+        self.on_triton_launch: Callable[[], None] = lambda: None
+
+    @property
+    def in_scope(self) -> bool:
+        return self._scope is not None
+
+    @property
+    def sightings(self) -> list[Sighting]:
+        """If the test marks out what to watch, with the fixture or `region()`, then only that."""
+        return list(self._seen[self.has_scopes].values())
+
+    def calls(self) -> list[CallLaunches]:
+        """For each function, the most that any one call of it did."""
+        worst: dict[tuple[str, str], dict[str, list[Location | None]]] = {}
+        for tally in self._tallies[self.has_scopes]:
+            places = worst.setdefault((tally.name, tally.arch), tally.places)
+            places |= {trait: max(places[trait], tally.places[trait], key=len) for trait in places}
+        return [
+            CallLaunches(name, arch, self._reading(places))
+            for (name, arch), places in worst.items()
+            if places["launches"]
+        ]
+
+    def _reading(self, places: dict[str, list[Location | None]]) -> Reading:
+        traits: dict[str, Value] = {trait: len(found) for trait, found in places.items()}
+        evidence = {
+            trait: Evidence("", self._project.localise(max(found, key=found.count)))
+            for trait, found in places.items()
+            if found
+        }
+        return Reading(traits, evidence)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        outer, triton_adapter.state.listener = triton_adapter.state.listener, self
+        self._listen()
+        try:
+            yield
+        finally:
+            triton_adapter.state.listener, self._entry = outer, None
+            if self._tracer:
+                self._tracer.listen(None)
+
+    @contextmanager
+    def scope(self, name: str, *, counted: bool = True, arch: str = "") -> Iterator[Tally]:
+        outer, self._scope = self._scope, Tally(name, arch or self._arch)
+        self.has_scopes = True
+        if counted:
+            self._tallies[True].append(self._scope)
+        try:
+            yield self._scope
+        finally:
+            self._scope = outer
+
+    @contextmanager
+    def paused(self, paused: bool = True) -> Iterator[None]:
+        outer, self._paused = self._paused, paused
+        self._listen()
+        try:
+            yield
+        finally:
+            self._paused = outer
+            self._listen()
+
+    trial = paused
+
+    def _listen(self) -> None:
+        if self._tracer:
+            self._tracer.listen(None if self._paused else self._on_driver_call)
+
+    def location(self) -> Location | None:
+        """The line of the project or of the test that is running."""
+        return self._project.caller(None).location
+
+    def _caller(self) -> Caller | None:
+        """None for what is not under test."""
+        if self._paused:
+            return None
+        caller = self._project.caller(None if self.in_scope else self._reference)
+        return None if caller.in_reference or caller.in_trial else caller
+
+    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+        if self.on_request and self._caller():
+            self.on_request(describe())
+
+    def launched(self, key: str, describe: Callable[[], triton_adapter.Compiled], *, direct: bool) -> None:
+        self.on_triton_launch()
+        seen = self._seen[self.in_scope]
+        if key in seen:
+            self._just_launched = seen[key].symbol
+        elif (caller := self._caller()) and not (direct and caller.in_inductor):
+            try:
+                kernel = describe()
+            except NotChecked as gap:
+                self.gaps.append(str(gap))
+                return
+            own = caller.entry is not None or self._project.relative(kernel.file) is not None
+            seen[key] = Sighting(
+                kernel.name,
+                "triton",
+                kernel.arch,
+                kernel.cubin,
+                kernel.file,
+                own,
+                kernel.signature,
+                kernel.alternatives,
+            )
+            self._just_launched = kernel.name
+
+    def compiled_cpu_code_ran(self, library: Path) -> None:
+        if str(library) not in self._seen[self.in_scope] and self._caller():
+            self._seen[self.in_scope][str(library)] = Sighting("kernel", "inductor", platform.machine(), library)
+
+    def _on_driver_call(self, event: cupti.Event, symbol: str) -> None:
+        caller = self._caller()
+        if caller is None or self._tracer is None:
+            return
+        if tally := self._scope or self._tally_of(caller.entry):
+            tally.places[_TRAIT_OF[event]].append(caller.location)
+        seen = self._seen[self.in_scope]
+        if (
+            event == "launch"
+            and symbol not in seen
+            and symbol != self._just_launched
+            and not triton_adapter.is_launching()
+        ):
+            origin: Origin = "cuda"
+            if caller.in_inductor:
+                origin = "inductor"
+            elif cupti.launched_by_vendor_library():
+                origin = "library"
+            seen[symbol] = Sighting(symbol, origin, self._arch, None)
+
+    def _tally_of(self, entry: FrameType | None) -> Tally | None:
+        """With no scope, each call from the test into the project's code is one call."""
+        if entry is not None and entry is not self._entry:
+            self._tallies[False].append(Tally(entry.f_code.co_qualname, self._arch))
+        self._entry = entry
+        return None if entry is None else self._tallies[False][-1]

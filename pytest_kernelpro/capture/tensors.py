@@ -1,0 +1,94 @@
+"""Tensors' memory layout, and the nested values that hold them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+ALIGNMENT_BYTES = 256
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """Elements from the tensor's first to its last, gaps included."""
+    if not tensor.numel():
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def misalignment(tensor: torch.Tensor) -> int:
+    """In elements. Kernels specialise on alignment, so copies keep it."""
+    return int(tensor.storage_offset()) % max(1, ALIGNMENT_BYTES // tensor.element_size())
+
+
+def without_broadcast(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that holds each element of an expanded tensor once."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def write(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Like `copy_`, but the target may be an expanded tensor."""
+    distinct = without_broadcast(target)
+    distinct.copy_(values[tuple(slice(size) for size in distinct.shape)] if distinct is not target else values)
+    return target
+
+
+def laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The values in new memory, with the tensor's strides and alignment."""
+    offset = misalignment(tensor)
+    memory = torch.zeros(offset + extent(tensor), dtype=values.dtype, device=tensor.device)
+    return write(memory.as_strided(tensor.shape, tensor.stride(), offset), values.detach())
+
+
+def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    return laid_out_like(tensor, tensor).requires_grad_(tensor.requires_grad)
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Equal, with NaN equal to itself."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.is_complex():
+        first, second = torch.view_as_real(first), torch.view_as_real(second)
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
+    return torch.equal(first.detach().view(integer), second.detach().view(integer))
+
+
+def is_plain(value: object) -> bool:
+    """A dense tensor, whose memory can be copied as it is."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and value.device.type in ("cpu", "cuda")
+        and not (value.is_quantized or value.is_nested)
+    )
+
+
+def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str) -> Any:
+    """Rebuild nested tuples, lists, dicts and dataclasses with each leaf passed through `change(path, leaf)`."""
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        items = [map_leaves(item, change, f"{path}[{index}]") for index, item in enumerate(value)]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        entries = {key: map_leaves(item, change, f"{path}[{key!r}]") for key, item in value.items()}
+        return value if all(entries[key] is value[key] for key in value) else entries
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
+        rebuilt = copy.copy(value)
+        for field in dataclasses.fields(value):
+            changed = map_leaves(getattr(value, field.name, None), change, f"{path}.{field.name}")
+            object.__setattr__(rebuilt, field.name, changed)
+        return rebuilt
+    return change(path, value)
+
+
+def leaves(value: Any, path: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(value, found.setdefault, path)
+    return found

@@ -1,0 +1,181 @@
+"""One rule, and how it is read from its YAML file."""
+
+import re
+import typing
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pytest_kernelpro.diagnose.expression import Expression, Template
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.metrics import NAMES
+from pytest_kernelpro.model import Bottleneck, Severity
+from pytest_kernelpro.wording import unknown_name
+
+T = TypeVar("T")
+
+MAX_RULE_BYTES = 64 << 10
+SEVERITIES: tuple[Severity, ...] = typing.get_args(Severity)
+_KEYS = ("code", "name", "severity", "cause", "fixes", "example", "classes", "supersedes", "shows", "evidence")
+_SECTIONS = {
+    "advice": ("when", "message", "gain"),
+    "regression": ("when", "message"),
+    "expect": ("name", "holds", "of"),
+}
+_BOTH_SIDES = frozenset({"kernel", "arch", *(f"{side}.{name}" for side in ("was", "now") for name in NAMES)})
+
+
+@dataclass(frozen=True)
+class Trigger:
+    when: Expression
+    message: Template
+    # The speed-up that the fix should bring.
+    gain: Expression | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    name: str
+    holds: Expression
+    of_any_kernel: bool
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    name: str
+    severity: Severity
+    cause: str
+    fixes: tuple[str, ...]
+    example: str
+    classes: tuple[str, ...]
+    supersedes: tuple[str, ...]
+    shows: Template | None
+    evidence: tuple[str, ...]
+    advice: Trigger | None
+    regression: Trigger | None
+    expect: Expectation | None
+
+
+class _Section:
+    """A YAML mapping that knows the line of each of its values."""
+
+    def __init__(self, path: Path, node: Any, keys: Collection[str]) -> None:
+        self._path, self._node = path, node
+        self._values: dict[str, Any] = {}
+        if node is None or node.id != "mapping":
+            raise self._error(node, f"expected a mapping with keys such as {', '.join(list(keys)[:3])}")
+        for key, value in node.value:
+            name = str(key.value).lower() if key.id == "scalar" else "?"
+            if name not in keys:
+                raise self._error(key, unknown_name("key", name, keys))
+            if name in self._values:
+                raise self._error(key, f"'{name}' is given twice")
+            self._values[name] = value
+
+    def _error(self, node: Any, cause: str) -> ConfigError:
+        return ConfigError(f"{self._path}:{node.start_mark.line + 1 if node else 1}: {cause}")
+
+    def _convert(self, key: str, node: Any, convert: Callable[[str], T]) -> T:
+        if node.id != "scalar" or not node.value.strip():
+            raise self._error(node, f"'{key}' must be text")
+        try:
+            return convert(node.value.strip())
+        except ValueError as error:
+            raise self._error(node, f"'{key}': {error}") from None
+
+    def required(self, key: str, convert: Callable[[str], T]) -> T:
+        if key not in self._values:
+            raise self._error(self._node, f"'{key}' is missing")
+        return self._convert(key, self._values[key], convert)
+
+    def optional(self, key: str, convert: Callable[[str], T]) -> T | None:
+        return self.required(key, convert) if key in self._values else None
+
+    def several(self, key: str, convert: Callable[[str], T], *, required: bool = False) -> tuple[T, ...]:
+        node = self._values.get(key)
+        items = [] if node is None else node.value if node.id == "sequence" else [node]
+        if required and not items:
+            raise self._error(node or self._node, f"'{key}' is missing")
+        return tuple(self._convert(key, item, convert) for item in items)
+
+    def section(self, key: str) -> "_Section | None":
+        return _Section(self._path, self._values[key], _SECTIONS[key]) if key in self._values else None
+
+
+def _code(text: str) -> str:
+    if not re.fullmatch(r"KP\d{3}", text.upper()):
+        raise ValueError(f"expected KP and three digits, not '{text}'")
+    return text.upper()
+
+
+def _one_of(kind: str, valid: tuple[str, ...]) -> Callable[[str], Any]:
+    def convert(text: str) -> str:
+        if text.lower() not in valid:
+            raise ValueError(unknown_name(kind, text, valid))
+        return text.lower()
+
+    return convert
+
+
+def _prose(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _trigger(section: _Section | None, names: Collection[str]) -> Trigger | None:
+    if section is None:
+        return None
+    return Trigger(
+        section.required("when", lambda text: Expression(text, names)),
+        section.required("message", lambda text: Template(text, names)),
+        section.optional("gain", lambda text: Expression(text, names)),
+    )
+
+
+def _expectation(section: _Section | None) -> Expectation | None:
+    if section is None:
+        return None
+    holds = section.required("holds", lambda text: Expression(text, NAMES))
+    return Expectation(
+        section.required("name", str.lower), holds, section.optional("of", _one_of("value", ("any", "every"))) == "any"
+    )
+
+
+def _compose(path: Path) -> Any:
+    import yaml
+
+    try:
+        if path.stat().st_size > MAX_RULE_BYTES:
+            raise ConfigError(f"{path}: a rule may be at most {MAX_RULE_BYTES >> 10} KiB")
+        data = path.read_bytes()
+        # The C loader is ten times faster, but overflows its stack on deep nesting.
+        shallow = sum(map(data.count, (b"[", b"{", b"- ", b"? "))) < 200
+        return yaml.compose(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader) if shallow else yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(
+            f"{path}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
+        ) from None
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {_prose(str(error))}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply; a rule has two levels") from None
+
+
+def load_rule(path: Path) -> Rule:
+    top = _Section(path, _compose(path), (*_KEYS, *_SECTIONS))
+    return Rule(
+        code=top.required("code", _code),
+        name=top.required("name", str.lower),
+        severity=top.required("severity", _one_of("severity", SEVERITIES)),
+        cause=top.required("cause", _prose),
+        fixes=top.several("fixes", _prose, required=True),
+        example=top.optional("example", str) or "",
+        classes=top.several("classes", _one_of("class", typing.get_args(Bottleneck))),
+        supersedes=top.several("supersedes", _code),
+        shows=top.optional("shows", lambda text: Template(text, NAMES)),
+        evidence=top.several("evidence", str),
+        advice=_trigger(top.section("advice"), NAMES),
+        regression=_trigger(top.section("regression"), _BOTH_SIDES),
+        expect=_expectation(top.section("expect")),
+    )

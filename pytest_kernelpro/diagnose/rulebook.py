@@ -1,0 +1,150 @@
+"""All the rules of a run, and the findings that they give."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_kernelpro.diagnose.expression import NotEvaluated
+from pytest_kernelpro.diagnose.rule import SEVERITIES, Rule, load_rule
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.metrics import with_derived
+from pytest_kernelpro.model import Evidence, Finding, Reading, Value
+from pytest_kernelpro.wording import unknown_name
+
+WRONG_RESULT, NOT_REACHED, NOT_CHECKED, SLOWER, NO_CODE = "KP001", "KP002", "KP003", "KP004", "KP005"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a rule looks at: a kernel's machine code, a call's launches, or a profile."""
+
+    name: str
+    metrics: Mapping[str, Value]
+    evidence: Mapping[str, Evidence] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, arch: str, reading: Reading, **more: Value) -> "Subject":
+        return cls(name, {**with_derived(reading.traits, arch), "kernel": name, **more}, reading.evidence)
+
+
+def _built_in_folder() -> Path:
+    """A wheel has the rules inside the package; a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    return package / "rules" if (package / "rules").is_dir() else package.parent / "rules"
+
+
+class Rulebook:
+    def __init__(self, folders: Sequence[Path] = (), ignore: Iterable[str] = ()) -> None:
+        self._rules: dict[str, Rule] = {}
+        for folder in (_built_in_folder(), *folders):
+            self._rules |= _load_folder(folder)
+        self._ignored = {self.find(name).code for name in ignore}
+
+    def __iter__(self) -> Iterator[Rule]:
+        return (rule for code, rule in sorted(self._rules.items()) if code not in self._ignored)
+
+    def find(self, code_or_name: str) -> Rule:
+        known = {key.lower(): rule for rule in self._rules.values() for key in (rule.code, rule.name)}
+        wanted = code_or_name.strip().lower().replace("_", "-")
+        if wanted not in known:
+            hint = unknown_name("rule", code_or_name, known).partition(" Valid:")[0]
+            raise ConfigError(f"{hint} `kernelpro rules` lists them all")
+        return known[wanted]
+
+    def expecting(self, name: str) -> Rule:
+        known = {rule.expect.name: rule for rule in self._rules.values() if rule.expect}
+        if name not in known:
+            raise ConfigError(unknown_name("expectation", name, known))
+        return known[name]
+
+    def failure(self, code: str, message: str, **details: Any) -> Finding:
+        """A finding of a rule that the pipeline raises itself."""
+        return _finding(self._rules[code], message, **{"kind": "failure", **details})
+
+    def advice(self, subject: Subject, bottleneck: str | None) -> list[Finding]:
+        """With no profile the class is unknown, and a rule's condition alone decides."""
+        metrics = {**subject.metrics, "bottleneck": bottleneck or "unknown"}
+        findings = []
+        for rule in self:
+            applies = not rule.classes or bottleneck is None or bottleneck in rule.classes
+            if rule.advice and applies and rule.advice.when.holds(metrics):
+                try:
+                    gain = float(rule.advice.gain(metrics)) if rule.advice.gain else None
+                except (NotEvaluated, TypeError, ValueError):
+                    gain = None
+                findings.append(_about(rule, subject, rule.advice.message(metrics), expected_gain=gain))
+        return self._without_superseded(findings)
+
+    def regressions(self, was: Subject, now: Subject) -> list[Finding]:
+        sides = {"was": was.metrics, "now": now.metrics}
+        metrics = {f"{side}.{name}": value for side, values in sides.items() for name, value in values.items()}
+        metrics |= {"kernel": now.name, "arch": now.metrics["arch"]}
+        findings = [
+            _about(rule, now, rule.regression.message(metrics), kind="regression", was=_shown(rule, was))
+            for rule in self
+            if rule.regression and rule.regression.when.holds(metrics)
+        ]
+        return self._without_superseded(findings)
+
+    def unmet(self, name: str, subjects: Sequence[Subject]) -> list[Finding] | None:
+        """The findings against an `expect`; None if no subject has the metrics that it needs."""
+        rule = self.expecting(name)
+        assert rule.expect is not None
+        verdicts = [(subject, rule.expect.holds.holds(subject.metrics)) for subject in subjects]
+        failing = [subject for subject, holds in verdicts if holds is False]
+        if all(holds is None for _, holds in verdicts):
+            return None
+        if rule.expect.of_any_kernel:
+            satisfied = {subject.metrics["arch"] for subject, holds in verdicts if holds}
+            failing = [subject for subject in failing if subject.metrics["arch"] not in satisfied]
+        return [
+            _about(
+                rule, subject, f"{subject.name} breaks expect='{name}' on {subject.metrics['arch']}", kind="expectation"
+            )
+            for subject in failing
+        ]
+
+    def waived(self, findings: Iterable[Finding], waivers: Mapping[str, str]) -> list[Finding]:
+        reasons = {self.find(name).code: reason for name, reason in waivers.items()}
+        return [dataclasses.replace(finding, waived=reasons.get(finding.code, "")) for finding in findings]
+
+    def _without_superseded(self, findings: list[Finding]) -> list[Finding]:
+        """Name the cause, and not also each of its symptoms."""
+        symptoms = {code for finding in findings for code in self._rules[finding.code].supersedes}
+        return [finding for finding in findings if finding.code not in symptoms] or findings
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    def rank(finding: Finding) -> tuple[bool, int, float]:
+        return not finding.blocks, SEVERITIES.index(finding.severity), -(finding.expected_gain or 1)
+
+    return sorted(dict.fromkeys(findings), key=rank)
+
+
+def _load_folder(folder: Path) -> dict[str, Rule]:
+    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in (".yaml", ".yml"))
+    if not paths:
+        raise ConfigError(f"{folder}: no rules (*.yaml) there; check the setting 'rules'")
+    rules: dict[str, Rule] = {}
+    for path in paths:
+        rule = load_rule(path)
+        if rule.code in rules:
+            raise ConfigError(f"{path}: {rule.code} is also the code of '{rules[rule.code].name}' in the same folder")
+        rules[rule.code] = rule
+    return rules
+
+
+def _finding(rule: Rule, message: str, **details: Any) -> Finding:
+    return Finding(rule.code, rule.name, rule.severity, message, rule.fixes, **details)
+
+
+def _shown(rule: Rule, subject: Subject) -> str:
+    return rule.shows(subject.metrics) if rule.shows else ""
+
+
+def _about(rule: Rule, subject: Subject, message: str, **details: Any) -> Finding:
+    evidence = next((subject.evidence[topic] for topic in rule.evidence if topic in subject.evidence), Evidence(""))
+    now = ": ".join(filter(None, (_shown(rule, subject), evidence.text)))
+    return _finding(rule, message, subject=subject.name, location=evidence.location, now=now, **details)

@@ -1,0 +1,1 @@
+"""Baselines, and what counts as a regression."""

@@ -1,0 +1,148 @@
+"""Comparing what a test ran with its baseline, by meaning."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pytest_kernelpro.diagnose.rulebook import NOT_REACHED, Rulebook, Subject
+from pytest_kernelpro.gate.baseline import Entry, Form, Recorded
+from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
+
+
+@dataclass
+class GateResult:
+    findings: list[Finding] = field(default_factory=list)
+    improvements: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Why something has not been compared.
+    gaps: list[str] = field(default_factory=list)
+    # Kernels of the baseline that this run could not have seen, which an update must keep.
+    out_of_sight: list[str] = field(default_factory=list)
+    compared: int = 0
+
+
+@dataclass(frozen=True)
+class Gate:
+    """For one test on one architecture."""
+
+    rules: Rulebook
+    arch: str
+    # Why this run could not have seen a recorded kernel; empty if it would have.
+    excuse: Callable[[str, Recorded], str]
+    # What an autotuned kernel's other configurations compile to.
+    alternatives: Callable[[str], Iterator[Reading]]
+
+    def compare(
+        self, baseline: Entry, kernels: Sequence[Kernel], calls: Sequence[CallLaunches], toolchain: dict[str, str]
+    ) -> GateResult:
+        result = GateResult()
+        current: dict[str, list[Kernel]] = {}
+        for kernel in kernels:
+            current.setdefault(kernel.name, []).append(kernel)
+        new = [name for name in current if name not in baseline.kernels]
+        for name, recorded in baseline.kernels.items():
+            if name not in current and (excuse := self.excuse(name, recorded)):
+                result.gaps.append(f"{name} is in the baseline, but {excuse}")
+                result.out_of_sight.append(name)
+        gone = [name for name in baseline.kernels if name not in current and name not in result.out_of_sight]
+        successors = self._successors({name: baseline.kernels[name] for name in gone}, {n: current[n] for n in new})
+        for name, recorded in baseline.kernels.items():
+            if (now := successors.get(name, name)) in current:
+                self._compare_kernel(recorded, current[now], result)
+                if now != name:
+                    result.notes.append(f"{now} was compared with {name}, which it seems to replace")
+            elif name in gone and not _is_incidental(recorded.origin, recorded.forms[0].traits):
+                message = f"{name} is in the baseline for {self.arch}, but the test no longer runs it"
+                result.findings.append(self.rules.failure(NOT_REACHED, message, kind="regression", subject=name))
+        for name in new:
+            first = current[name][0]
+            if name not in successors.values():
+                where = result.notes if first.origin == "library" else result.gaps
+                where.append(f"{name} is not in the baseline for {self.arch}; add it with --kernelpro-update")
+        self._compare_calls(baseline, calls, result)
+        if changes := _toolchain_changes(baseline.toolchain, toolchain):
+            result.findings = [dataclasses.replace(finding, note=changes) for finding in result.findings]
+        return result
+
+    def _subject(self, name: str, of: Form | Reading) -> Subject:
+        return Subject.of(name, self.arch, of if isinstance(of, Reading) else Reading(of.traits))
+
+    def _regressions(self, name: str, was: Form | Reading, now: Form | Reading) -> list[Finding]:
+        return self.rules.regressions(self._subject(name, was), self._subject(name, now))
+
+    def _successors(self, gone: dict[str, Recorded], new: dict[str, list[Kernel]]) -> dict[str, str]:
+        """Pair vanished names with new ones, most alike first. A fall back to library kernels is no rename."""
+        pairs = sorted(
+            (_difference(recorded.forms[0], kernels[0].reading), old, name)
+            for old, recorded in gone.items()
+            for name, kernels in new.items()
+            if kernels[0].origin != "library"
+        )
+        successors: dict[str, str] = {}
+        for _, old, name in pairs:
+            if old not in successors and name not in successors.values():
+                successors[old] = name
+        return successors
+
+    def _compare_kernel(self, recorded: Recorded, builds: list[Kernel], result: GateResult) -> None:
+        name, readings = builds[0].name, [build.reading for build in builds]
+        result.compared += 1
+        # Every recorded form must live on in some build. And unless builds were added, none may be worse than all forms.
+        lost = [(form, readings) for form in recorded.forms]
+        if len(builds) <= recorded.builds:
+            lost += [
+                (min(recorded.forms, key=lambda form: _difference(form, reading)), [reading])
+                for reading in readings
+                if all(self._regressions(name, form, reading) for form in recorded.forms)
+            ]
+        findings: dict[str, Finding] = {}
+        for form, options in lost:
+            if all(self._regressions(name, form, reading) for reading in options) and not self._could_win(name, form):
+                nearest = min(options, key=lambda reading: _difference(form, reading))
+                findings |= {finding.code: finding for finding in self._regressions(name, form, nearest)}
+        result.findings += findings.values()
+        if not findings:
+            for reading in readings:
+                self._note_improvement(name, recorded.forms, reading, result)
+
+    def _could_win(self, name: str, form: Form) -> bool:
+        """Another autotune winner is no regression while a configuration as good as the old one is still offered."""
+        return any(not self._regressions(name, form, reading) for reading in self.alternatives(name))
+
+    def _note_improvement(self, name: str, forms: Sequence[Form], reading: Reading, result: GateResult) -> None:
+        undone = [self._regressions(name, reading, form) for form in forms]
+        if all(undone):
+            better = f"{name} is better than its baseline on {self.arch} ({', '.join(f.name for f in undone[0])})"
+            result.improvements.append(f"{better}; lock that in with --kernelpro-update")
+
+    def _compare_calls(self, baseline: Entry, calls: Sequence[CallLaunches], result: GateResult) -> None:
+        gone = [name for name in baseline.calls if name not in {call.name for call in calls}]
+        for call in calls:
+            name = call.name if call.name in baseline.calls or not gone else gone.pop(0)
+            if name not in baseline.calls:
+                result.notes.append(
+                    f"the launches of {call.name} are not in the baseline; add them with --kernelpro-update"
+                )
+                continue
+            result.compared += 1
+            form = Form(baseline.calls[name])
+            findings = self._regressions(call.name, form, call.reading)
+            result.findings += findings
+            if not findings:
+                self._note_improvement(call.name, [form], call.reading, result)
+
+
+def _is_incidental(origin: str, traits: dict[str, Value]) -> bool:
+    """Library kernels come and go with harmless edits; only their matrix work has to stay."""
+    return origin == "library" and traits.get("tensor_cores") == "none"
+
+
+def _difference(form: Form, reading: Reading) -> int:
+    return sum(reading.traits.get(trait) != value for trait, value in form.traits.items())
+
+
+def _toolchain_changes(was: dict[str, str], now: dict[str, str]) -> str:
+    changes = [
+        f"{tool} {was[tool]} -> {now[tool]}" for tool in sorted(was.keys() & now.keys()) if was[tool] != now[tool]
+    ]
+    return f"the toolchain has changed since the baseline: {', '.join(changes)}" if changes else ""

@@ -1,0 +1,34 @@
+code: KP101
+name: scalar-fallback
+severity: critical
+classes: [compute-bound, mixed]
+cause: >
+  A matrix product runs as scalar multiply-adds, at a small fraction of the tensor cores' rate. The result stays
+  right, so no test notices.
+fixes:
+  - keep the operands in bf16 or fp16; tl.dot and mma already accumulate in fp32
+  - for fp32 operands use input_precision="tf32" or "tf32x3" rather than "ieee", if the error allows
+  - in CUDA, check that no __CUDA_ARCH__ guard leaves this architecture out
+example: |
+  - total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+  + total = tl.dot(a, b, total)
+shows: "{tensor_cores if newest_mma else 'no tensor cores'}{' and a scalar product' if newest_mma and scalar_dot != 'none' else ''}"
+evidence: [scalar_dot, tensor_cores, loads]
+supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108]
+advice:
+  when: >
+    origin != 'library' and
+    (scalar_dot == 'matrix' or (scalar_dot == 'vector' and not newest_mma and bottleneck == 'compute-bound'))
+  message: "{kernel} multiplies matrices without tensor cores on {arch}"
+  gain: time_us / floor_us
+regression:
+  when: >
+    was.newest_mma and (
+      not now.newest_mma
+      or (now.scalar_dot == 'matrix' and was.scalar_dot != 'matrix')
+      or (now.scalar_dot != 'none' and now.mma_sites < was.mma_sites and was.scalar_dot == 'none'))
+  message: "{kernel} no longer uses tensor cores{' for one of its products' if now.newest_mma else ''} on {arch}"
+expect:
+  name: tensor-cores
+  holds: newest_mma > 0 and scalar_dot != 'matrix'
+  of: any

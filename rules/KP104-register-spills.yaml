@@ -1,0 +1,26 @@
+code: KP104
+name: register-spills
+severity: high
+cause: >
+  Values that do not fit in registers go to local memory and back on every pass of the main loop. An array indexed
+  at run time does the same.
+fixes:
+  - use a smaller tile or more warps, so that each thread holds fewer values
+  - lift a register cap (maxnreg, __launch_bounds__, -maxrregcount)
+  - index arrays only with compile-time constants
+example: |
+  - kernel[grid](..., BM=256, BN=256, num_warps=4)   # 512 accumulators a thread
+  + kernel[grid](..., BM=128, BN=256, num_warps=8)
+shows: "{'no' if spills == 'none' else spills} spills"
+evidence: [spills]
+supersedes: [KP108]
+advice:
+  when: spills in ('moderate', 'heavy')
+  message: "{kernel} spills registers to local memory on {arch}"
+  gain: time_us / floor_us
+regression:
+  when: (now.spills == 'heavy' and was.spills in ('none', 'light')) or (now.spills == 'moderate' and was.spills == 'none')
+  message: "{kernel} now spills registers to local memory on {arch}"
+expect:
+  name: no-spills
+  holds: spills == 'none'

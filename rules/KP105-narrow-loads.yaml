@@ -1,0 +1,26 @@
+code: KP105
+name: narrow-loads
+severity: high
+cause: >
+  Each thread loads a few bytes at a time where it could load 16. The compiler widens loads only when it can prove
+  that addresses are aligned and contiguous, and that a mask holds for the whole vector.
+fixes:
+  - let Triton specialise sizes and strides; a type annotation or do_not_specialize hides that they are 1 or multiples of 16
+  - state what you know with tl.multiple_of and tl.max_contiguous
+  - in CUDA, load float4 or uint4 from 16-byte aligned pointers
+example: |
+  - def kernel(a_ptr, a_row: tl.int64, a_col: tl.int64, ...):
+  + def kernel(a_ptr, a_row, a_col, ...):
+shows: "{load_bits}-bit loads"
+evidence: [loads]
+supersedes: [KP106, KP107]
+advice:
+  when: 0 < load_bits <= 16 and bottleneck not in ('unknown', 'latency-bound')
+  message: "{kernel} loads only {load_bits} bits at a time"
+  gain: time_us / floor_us
+regression:
+  when: 0 < 4 * now.load_bits <= was.load_bits
+  message: "{kernel} now loads {now.load_bits} bits at a time on {arch}"
+expect:
+  name: wide-loads
+  holds: load_bits in (0, 128)

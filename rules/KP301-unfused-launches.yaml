@@ -1,0 +1,24 @@
+code: KP301
+name: unfused-launches
+severity: high
+cause: >
+  The call runs as many small kernels, each of which writes its result to memory for the next to read. On a CPU,
+  PyTorch operators count as launches.
+fixes:
+  - restore what the fused path needs; scaled_dot_product_attention wants four dimensions and a 16-bit type
+  - fuse the chain with torch.compile, or mark the test optimize=True
+example: |
+  - F.scaled_dot_product_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+  + F.scaled_dot_product_attention(q, k, v)
+shows: "{launches} launch{'' if launches == 1 else 'es'} a call"
+evidence: [launches]
+advice:
+  when: launches >= 3 and operator_bytes > 2 * bytes_moved and time_us > 1.5 * floor_us
+  message: "{kernel} moves {operator_bytes / bytes_moved:.1f} times the bytes that one fused kernel would"
+  gain: min(time_us / floor_us, operator_bytes / bytes_moved)
+regression:
+  when: now.launches >= was.launches + 2 and now.launches >= 2 * was.launches
+  message: "{kernel} now takes {now.launches} launches, not {was.launches}"
+expect:
+  name: one-launch
+  holds: launches <= 1

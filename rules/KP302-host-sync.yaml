@@ -1,0 +1,23 @@
+code: KP302
+name: host-sync
+severity: high
+cause: >
+  The host waits for the GPU inside the call, so no later work can be queued meanwhile, and the call cannot be
+  captured in a CUDA graph.
+fixes:
+  - keep values on the device; .item(), .cpu(), nonzero, boolean indexing and a tensor in an `if` all wait
+example: |
+  - assert x.max().item() < limit
+  + torch._assert_async(x.max() < limit)
+shows: "{host_syncs} host sync{'' if host_syncs == 1 else 's'} a call"
+evidence: [host_syncs]
+supersedes: [KP303]
+advice:
+  when: host_syncs > 0 and time_us > 0
+  message: "{kernel} makes the host wait for the GPU"
+regression:
+  when: now.host_syncs > was.host_syncs
+  message: "{kernel} now makes the host wait for the GPU"
+expect:
+  name: no-host-syncs
+  holds: host_syncs == 0

@@ -1,0 +1,15 @@
+code: KP401
+name: far-from-roofline
+severity: low
+classes: [compute-bound, memory-bound, mixed]
+cause: >
+  The call takes well over the time that this device needs for its bytes and its matrix arithmetic. The floor counts
+  each input and output once, and no scalar arithmetic, so it is a bound and not a promise.
+fixes:
+  - mend the other findings first, or mark the test optimize=True
+example: |
+  @pytest.mark.kernelpro(optimize=True)
+advice:
+  when: time_us > 2 * floor_us
+  message: "{kernel} is {bottleneck} and takes {duration(time_us)}, where the hardware allows {duration(floor_us)}"
+  gain: time_us / floor_us
