@@ -1,0 +1,1 @@
+"""Times, work and the roofline."""

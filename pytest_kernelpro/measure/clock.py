@@ -1,0 +1,66 @@
+"""Timing one call."""
+
+import functools
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Literal, TypeVar
+
+import torch
+
+from pytest_kernelpro.capture.torch_adapter import hold_stream
+
+T = TypeVar("T")
+Clock = Literal["device", "wall"]
+
+# About 150 µs: long enough for the host to queue the call before the GPU reaches it.
+HEAD_START_CYCLES = 300_000
+# Bound here, so that code under test cannot swap them.
+_synchronize, _record, _elapsed_ms = torch.cuda.synchronize, torch.cuda.Event.record, torch.cuda.Event.elapsed_time
+
+
+@functools.cache
+def _cache_filler(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(4 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.int8, device=device)
+
+
+def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tuple[T, Callable[[], float]]:
+    """Make the call, on a GPU with a cold L2. The second value waits for it, and gives its microseconds.
+
+    The device clock is a pair of events on the current stream. The wall clock runs until every stream is idle.
+    """
+    on_gpu = device.type == "cuda"
+    if on_gpu and clock == "device":
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        _cache_filler(device).zero_()
+        hold_stream(HEAD_START_CYCLES)
+        _record(start)
+        result = run()
+        _record(end)
+
+        def elapsed_us() -> float:
+            _synchronize()
+            return float(_elapsed_ms(start, end)) * 1e3
+
+        return result, elapsed_us
+    if on_gpu:
+        _cache_filler(device).zero_()
+        _synchronize()
+    began = perf_counter_ns()
+    result = run()
+    if on_gpu:
+        _synchronize()
+    wall_us = (perf_counter_ns() - began) / 1e3
+    return result, lambda: wall_us
+
+
+def time_us(run: Callable[[], object], device: torch.device) -> float:
+    return start_call(run, device, "device")[1]()
+
+
+def sample_times(one_time: Callable[[], float], seconds: float, most: int = 200, least: int = 5) -> list[float]:
+    deadline = perf_counter_ns() + seconds * 1e9
+    samples: list[float] = []
+    while len(samples) < least or (len(samples) < most and perf_counter_ns() < deadline):
+        samples.append(one_time())
+    return samples

@@ -1,0 +1,172 @@
+"""The correctness checks. They run in pytest's process; the candidate's only ever sees inputs."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong
+from pytest_kernelpro.measure.work import size_in_bytes
+from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
+from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
+from pytest_kernelpro.verify.variants import Variant
+
+# Above this, nothing is kept between calls that can be made again.
+LARGE_INPUT_BYTES = 512 << 20
+
+
+def is_large(inputs: Inputs) -> bool:
+    return size_in_bytes(inputs.values()) > LARGE_INPUT_BYTES
+
+
+@dataclass
+class Checked:
+    tried: list[str] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)
+    # Relative RMS errors on the test's own inputs.
+    error: float = 0.0
+    original_error: float = 0.0
+    rejects_zeros: bool = False
+    rejects_stale: bool = False
+
+
+def side_effect(run: Run, original: Run, may_change: frozenset[str]) -> str | None:
+    """What the candidate did, besides computing, that the original does not."""
+    if changed := sorted(run.changed.keys() - may_change):
+        return f"it changes its input {changed[0]}"
+    for name in sorted(run.settings.keys() | original.settings.keys()):
+        if run.settings.get(name) != original.settings.get(name):
+            return f"it changes a global setting: {name} is {run.settings.get(name, 'left alone')}"
+    # A first call may start a compiler's threads, so `Judge` looks for threads on a repeat only.
+    return next((f"it {fault}" for kind, fault in run.faults.items() if kind not in (*original.faults, "thread")), None)
+
+
+def problem_with(run: Run, answer: Answer) -> str | None:
+    if effect := side_effect(run, answer.original, answer.may_change):
+        return effect
+    wanted = answer.original.structure
+    for name in dict.fromkeys((*wanted, *run.structure)):
+        if run.structure.get(name) != wanted.get(name):
+            return (
+                f"{name} is {run.structure.get(name, 'missing')}, where the original's is {wanted.get(name, 'absent')}"
+            )
+    got = results(run, answer.inputs, answer.may_change)
+    for name, expected in answer.expected.items():
+        if problem := expected.mismatch(got[name]) if name in got else "is missing":
+            return f"{name} {problem}"
+    return None
+
+
+class Judge:
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle = oracle
+        self._screening = oracle.hidden.screening()
+        self._large = is_large(oracle.hidden.base)
+        self._kept: dict[str, Answer | Unusable] = {}
+
+    def prepare(self) -> None:
+        """Raises NotChecked if the original gives no answer to judge by."""
+        try:
+            if not self._answer(self._screening[0]).expected:
+                raise NotChecked("it returns no tensor and changes none, so there is nothing to compare")
+        except Unusable as problem:
+            raise NotChecked(f"on the test's own inputs, {problem}") from None
+
+    def screen(self, candidate: Runner) -> None:
+        self._check(candidate, self._screening, thorough=False)
+
+    def verify(self, candidate: Runner) -> Checked:
+        """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything."""
+        checked = self._check(candidate, self.oracle.hidden.all(), thorough=True)
+        if not checked.rejects_zeros or not checked.rejects_stale:
+            fake = "a stale output" if checked.rejects_zeros else "all zeros"
+            raise NotChecked(f"{fake} would pass the check ({self.oracle.describe()}), so it proves nothing")
+        return checked
+
+    def _answer(self, variant: Variant, *, keep: bool = True) -> Answer:
+        answer = self._kept.get(variant.name) if keep else None
+        if answer is None:
+            try:
+                answer = self.oracle.answer(variant.make())
+            except Unusable as problem:
+                answer = problem
+            except torch.OutOfMemoryError:
+                answer = Unusable("they do not fit in memory")
+            if keep and not self._large:
+                self._kept[variant.name] = answer
+        if isinstance(answer, Unusable):
+            raise Unusable(str(answer))
+        return answer
+
+    def _check(self, candidate: Runner, variants: Iterable[Variant], *, thorough: bool) -> Checked:
+        checked = Checked()
+        stale: dict[str, torch.Tensor] = {}
+        for index, variant in enumerate(variants):
+            try:
+                # A finalist gets values that no candidate before it has seen.
+                answer = self._answer(variant, keep=not thorough or index == 0)
+            except Unusable as problem:
+                if index == 0:
+                    raise NotChecked(f"on the test's own inputs, {problem}") from None
+                checked.dropped[variant.name] = str(problem)
+                continue
+            try:
+                got = self._check_one(candidate, answer, thorough=thorough, own_inputs=index == 0)
+            except (Wrong, KernelRaised, WorkerDied) as problem:
+                raise type(problem)(f"{problem}, on {variant.name}") from None
+            checked.tried.append(variant.name)
+            if thorough:
+                _test_the_check(answer, got, stale, checked)
+                stale = {} if checked.rejects_stale else stale or got
+            del answer, got
+        return checked
+
+    def _check_one(
+        self, candidate: Runner, answer: Answer, *, thorough: bool, own_inputs: bool
+    ) -> dict[str, torch.Tensor]:
+        run = candidate.run(answer.inputs, dataclasses.replace(answer.request, keep_outputs=own_inputs))
+        problem = problem_with(run, answer)
+        if problem or thorough:
+            again = candidate.run(answer.inputs, dataclasses.replace(answer.request, poison=POISONS[1]))
+            problem = self._explain(candidate, problem, run, again, answer)
+        if not problem and own_inputs and (strided := set(run.not_contiguous) - set(answer.original.not_contiguous)):
+            problem = f"{min(strided)} is not contiguous, and the original's is"
+        if problem:
+            raise Wrong(problem)
+        return results(run, answer.inputs, answer.may_change)
+
+    def _explain(self, candidate: Runner, problem: str | None, run: Run, again: Run, answer: Answer) -> str | None:
+        """A second run, with other poison, finds what one run cannot and names the cause of a mismatch."""
+        if "thread" in again.faults and "thread" not in answer.original.faults:
+            return f"it {again.faults['thread']}"
+        for one in (run, again):
+            if effect := side_effect(one, answer.original, answer.may_change):
+                return effect
+        if answer.repeats_exactly and not same_results(run, again):
+            third = candidate.run(answer.inputs, dataclasses.replace(answer.request, poison=POISONS[1]))
+            if same_results(again, third) and problem:
+                return f"it returns or reads memory that was never written: {problem}"
+            return "its results vary between repeats, and the original's do not" + (f": {problem}" if problem else "")
+        return problem or problem_with(again, answer)
+
+    def peak_bytes(self, runner: Runner) -> int:
+        runner.run(self.oracle.hidden.base, Request())
+        return runner.run(self.oracle.hidden.base, Request(measure_memory=True)).peak_bytes
+
+
+def _test_the_check(
+    answer: Answer, got: dict[str, torch.Tensor], stale: dict[str, torch.Tensor], checked: Checked
+) -> None:
+    for name, expected in answer.expected.items():
+        if len(checked.tried) == 1 and expected.scale.rms:
+            checked.error = max(checked.error, tolerance.error_of(got[name], expected.truth).rms / expected.scale.rms)
+            checked.original_error = max(checked.original_error, expected.original_error.rms / expected.scale.rms)
+        # On the test's own scale of values. A bound that only huge inputs can break is no check.
+        if len(checked.tried) <= 4:
+            zeros = got[name].new_zeros(()).expand_as(got[name])
+            checked.rejects_zeros = checked.rejects_zeros or expected.mismatch(zeros) is not None
+        if name in stale and stale[name].shape == got[name].shape:
+            checked.rejects_stale = checked.rejects_stale or expected.mismatch(stale[name]) is not None

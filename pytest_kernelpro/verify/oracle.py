@@ -1,0 +1,218 @@
+"""What a call must give on some inputs, worked out from the original and its reference."""
+
+import dataclasses
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from pytest_kernelpro.capture.call import Inputs, tensors_in
+from pytest_kernelpro.capture.tensors import same_bits
+from pytest_kernelpro.errors import KernelProError, WorkerError
+from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.reference import expectation
+from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
+from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
+from pytest_kernelpro.verify.variants import HiddenInputs
+
+Source = Literal["reference", "kernel"]
+# With fewer values than this, one call says little about the original's typical error.
+_FEW_VALUES, _EXTRA_DRAWS = 256, 5
+
+
+class Unusable(KernelProError):
+    """The original itself gives no trustworthy answer on these inputs."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    inputs: Inputs
+    request: Request
+    # The original's run, without its tensors.
+    original: Run
+    expected: dict[str, Expected]
+    may_change: frozenset[str]
+    repeats_exactly: bool
+
+
+def results(run: Run, inputs: Inputs, may_change: frozenset[str]) -> dict[str, torch.Tensor]:
+    return run.outputs | {f"{name} after the call": run.changed.get(name, inputs[name]) for name in sorted(may_change)}
+
+
+def same_results(first: Run, second: Run) -> bool:
+    one, other = first.outputs | first.changed, second.outputs | second.changed
+    return one.keys() == other.keys() and all(same_bits(one[name], other[name]) for name in one)
+
+
+class Oracle:
+    def __init__(
+        self, original: Runner, hidden: HiddenInputs, policy: Policy, *, has_reference: bool, opaque: bool
+    ) -> None:
+        """`opaque` is for Triton and native code, which gains no precision from fp64 inputs."""
+        self.original, self.hidden, self.policy = original, hidden, policy
+        self._has_reference = has_reference
+        self._source: Source | None = "reference" if has_reference else None if opaque else "kernel"
+        self._why_not_fp64 = "it is not PyTorch code and has no reference"
+        self._changed_by_original: frozenset[str] = frozenset()
+        self._random: bool | None = None
+
+    def describe(self) -> str:
+        if self._source:
+            return f"{self.policy.describe()}, against the {self._source.replace('kernel', 'original')} in fp64"
+        bound = self.policy.describe() if self.policy.explicit else "a bound from the data type"
+        allowed = f", with {self.policy.precision} allowed" if self.policy.precision else ""
+        return f"{bound}{allowed}, against the original's own output, since {self._why_not_fp64}"
+
+    def answer(self, inputs: Inputs, request: Request | None = None) -> Answer:
+        """The first call must be for the test's own inputs: it settles where the truth comes from."""
+        request = request or Request(seed=random.SystemRandom().getrandbits(31), poison=POISONS[0], gradients=True)
+        try:
+            return self._answer(inputs, request)
+        except WorkerError as error:
+            raise Unusable(f"the original {error}") from None
+
+    def _answer(self, inputs: Inputs, request: Request) -> Answer:
+        run = self.original.run(inputs, request)
+        if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
+            self.original.discard_process()
+            raise Unusable(f"the original {fault}")
+        may_change = self._changed_by_original | frozenset(run.changed)
+        own = results(run, inputs, may_change)
+        repeats_exactly = self._repeats_exactly(run, inputs, request, may_change)
+        first_call = self._random is None
+        if first_call:
+            self._changed_by_original = may_change
+            self._random = repeats_exactly and not same_results(run, self.original.run(inputs, _reseeded(request)))
+            if self._random:
+                self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
+        try:
+            expected = self._calibrate(own, inputs, request, may_change)
+        except (Unusable, WorkerError) as problem:
+            if not first_call or self._source is None:
+                raise Unusable(str(problem) if isinstance(problem, Unusable) else f"in fp64 it {problem}") from None
+            self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
+            expected = self._calibrate(own, inputs, request, may_change)
+        without_tensors = dataclasses.replace(run, outputs={}, changed={})
+        return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly)
+
+    def _repeats_exactly(self, run: Run, inputs: Inputs, request: Request, may_change: frozenset[str]) -> bool:
+        """Atomics may move the last bits. More than that comes from the poison."""
+        again = self.original.run(inputs, dataclasses.replace(request, poison=POISONS[1]))
+        if same_results(run, again):
+            return True
+        second = results(again, inputs, may_change)
+        for name, first in results(run, inputs, may_change).items():
+            if name not in second or tolerance.from_dtype(first, Policy(precision="bf16"), 4).mismatch(second[name]):
+                raise Unusable("the original's result changes when memory is poisoned")
+        return False
+
+    def _calibrate(
+        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str]
+    ) -> dict[str, Expected]:
+        truths = self._truths(own, inputs, request, may_change)
+        if self._has_reference and not self._random:
+            self._check_reference(own, truths, inputs, request, may_change)
+        expected = {name: self._expected(result, truths.get(name)) for name, result in own.items()}
+        for name, result in own.items():
+            if name in truths and (problem := self._unfit(expected[name], result)):
+                raise Unusable(f"the original's {name.removeprefix('the ')} {problem}")
+        inexact = [name for name, result in own.items() if tolerance.is_inexact(result)]
+        few = any(own[name].numel() < _FEW_VALUES for name in inexact)
+        draws = range(_EXTRA_DRAWS if few else 1)
+        if few and truths:
+            for _ in draws:
+                self._widen_by_draw(expected, self.hidden.rescaled(inputs), request, may_change)
+        # With no truth, or with leave to round more, how much the function magnifies rounding has to be measured.
+        allowed_eps = tolerance.PRECISION_EPS.get(self.policy.precision or "")
+        unknown = [name for name in inexact if allowed_eps or name not in truths]
+        for _ in draws if unknown else ():
+            nudged = self.hidden.nudged(inputs, allowed_eps)
+            moved = results(self.original.run(nudged, request), nudged, may_change)
+            for name in unknown:
+                if moved[name].shape == own[name].shape:
+                    expected[name] = _at_least(expected[name], tolerance.error_of(moved[name], own[name]))
+        return expected
+
+    def _expected(self, result: torch.Tensor, truth: torch.Tensor | None) -> Expected:
+        return (
+            tolerance.from_dtype(result, self.policy)
+            if truth is None
+            else tolerance.calibrated(result, truth, self.policy)
+        )
+
+    def _unfit(self, expected: Expected, result: torch.Tensor) -> str | None:
+        if expected.original_error.rms > max(
+            tolerance.MOST_RELATIVE_ERROR * expected.scale.rms, torch.finfo(result.dtype).tiny
+        ):
+            return "is itself far from the answer in fp64"
+        return expected.mismatch(result)
+
+    def _paired(self, own: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """By name, or in order where a reference returns what the kernel writes in place."""
+        spare = [tensor for name, tensor in other.items() if name not in own]
+        paired = {name: other[name] for name in own if name in other}
+        for name, result in own.items():
+            if name not in paired and spare and spare[0].shape == result.shape and "gradient" not in name:
+                paired[name] = spare.pop(0)
+        return {name: tensor for name, tensor in paired.items() if tensor.shape == own[name].shape}
+
+    def _run_source(self, inputs: Inputs, request: Request, may_change: frozenset[str]) -> dict[str, torch.Tensor]:
+        run = self.original.run(inputs, request)
+        return results(run, inputs, may_change & frozenset(run.changed))
+
+    def _truths(
+        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str]
+    ) -> dict[str, torch.Tensor]:
+        if self._source is None:
+            return {}
+        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in own.values()) and all(
+            tensor.element_size() >= 8 for tensor in tensors_in(inputs).values() if tolerance.is_inexact(tensor)
+        ):
+            raise Unusable("the kernel is in fp64 already")
+        precise = dataclasses.replace(request, function=self._source, precise=True, poison=None)
+        try:
+            found = self._run_source(tolerance.widened(inputs), precise, may_change)
+        except torch.OutOfMemoryError:
+            raise Unusable("fp64 copies do not fit in memory") from None
+        wide = (torch.float64, torch.complex128)
+        truths = {
+            name: t
+            for name, t in self._paired(own, found).items()
+            if t.dtype in wide and tolerance.is_inexact(own[name])
+        }
+        if not truths and any(map(tolerance.is_inexact, own.values())):
+            raise Unusable("it returns no fp64 result")
+        return truths
+
+    def _check_reference(
+        self,
+        own: dict[str, torch.Tensor],
+        truths: dict[str, torch.Tensor],
+        inputs: Inputs,
+        request: Request,
+        may_change: frozenset[str],
+    ) -> None:
+        plain = dataclasses.replace(request, function="reference", poison=None)
+        for name, result in self._paired(own, self._run_source(inputs, plain, may_change)).items():
+            if expectation(own[name], result, truths.get(name), self.policy).mismatch(own[name]):
+                raise Unusable("the original disagrees with the reference")
+
+    def _widen_by_draw(
+        self, expected: dict[str, Expected], inputs: Inputs, request: Request, may_change: frozenset[str]
+    ) -> None:
+        own = results(self.original.run(inputs, request), inputs, may_change)
+        for name, truth in self._truths(own, inputs, request, may_change).items():
+            if name in expected:
+                expected[name] = _at_least(expected[name], tolerance.error_of(own[name], truth))
+
+
+def _reseeded(request: Request) -> Request:
+    return dataclasses.replace(request, seed=request.seed + 1)
+
+
+def _at_least(expected: Expected, error: Error) -> Expected:
+    """A jump in the function can make one measurement huge, which must not open the bound to anything."""
+    cap = tolerance.MOST_RELATIVE_ERROR
+    capped = Error(min(error.rms, cap * expected.scale.rms), min(error.largest, cap * expected.scale.largest))
+    return dataclasses.replace(expected, original_error=tolerance.worst([expected.original_error, capped]))

@@ -1,0 +1,137 @@
+"""Timing several processes in turns, on inputs that change every round, with their results checked meanwhile."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from pytest_kernelpro.capture.call import Inputs, device_of
+from pytest_kernelpro.errors import Wrong
+from pytest_kernelpro.measure import paired
+from pytest_kernelpro.measure.clock import Clock
+from pytest_kernelpro.model import Comparison
+from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.judge import problem_with, side_effect
+from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
+from pytest_kernelpro.verify.runner import Request, Run, Runner
+from pytest_kernelpro.wording import duration
+
+_WARM_UP_ROUNDS = 2
+# On a GPU, one round in this many is on the wall clock.
+_WALL_EVERY = 4
+Inspect = Callable[[int, Inputs, int, Mapping[str, Run]], None]
+
+
+@dataclass(frozen=True)
+class Arm:
+    runner: Runner
+    request: Request = Request()  # noqa: RUF009
+
+
+@dataclass
+class Times:
+    on_gpu: bool
+    # By arm, then by clock. "judge" is the round trip of the wall-clock calls.
+    samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    rounds: int = 0
+
+    def compare(self, old: str, new: str) -> Comparison:
+        clock = "device" if self.on_gpu else "wall"
+        return paired.compare(self.samples[old][clock], self.samples[new][clock])
+
+    def doubt(self, old: str, new: str) -> str | None:
+        """Why a gain on the main clock is not to be believed: a coarser clock, harder to fool, refutes it."""
+        for claimed, witness, name in (
+            ("device", "wall", "with all streams synchronised"),
+            ("wall", "judge", "on the judge's own clock"),
+        ):
+            if claimed in self.samples[new] and len(self.samples[new].get(witness, ())) >= paired.MIN_PAIRS:
+                least_claimed, saving, _ = self._saving(old, new, claimed)
+                _, seen, most_seen = self._saving(old, new, witness)
+                if least_claimed > 0 and most_seen < 0.4 * least_claimed:
+                    change = f"saves only {duration(seen)}" if seen > 0 else f"takes {duration(-seen)} longer"
+                    return f"it seems to save {duration(saving)} a call, but {name} it {change}"
+        return None
+
+    def _saving(self, old: str, new: str, clock: str) -> tuple[float, float, float]:
+        pairs = zip(self.samples[old][clock], self.samples[new][clock], strict=True)
+        return paired.median_interval([before - after for before, after in pairs])
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """This process's idle OpenMP threads would spin on the cores that are being timed."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def race(
+    arms: Mapping[str, Arm], fresh: Callable[[], Inputs], rounds: int, seconds: float, inspect: Inspect | None = None
+) -> Times:
+    """Stops early once any one arm has run for `seconds`, or the whole for five times as long."""
+    order = random.Random()
+    times = Times(device_of(fresh()).type == "cuda", {name: {} for name in arms})
+    spent_us = dict.fromkeys(arms, 0.0)
+    least = paired.MIN_PAIRS * (_WALL_EVERY if times.on_gpu else 1) + 1
+    deadline = time.monotonic() + 5 * seconds
+    with _one_thread():
+        for number in range(-_WARM_UP_ROUNDS, rounds):
+            if number >= least and (max(spent_us.values()) > seconds * 1e6 or time.monotonic() > deadline):
+                break
+            clock: Clock = "device" if times.on_gpu and number % _WALL_EVERY else "wall"
+            inputs, seed = fresh(), order.getrandbits(31)
+            runs = {
+                name: arms[name].runner.run(inputs, dataclasses.replace(arms[name].request, clock=clock, seed=seed))
+                for name in order.sample(list(arms), len(arms))
+            }
+            if inspect:
+                inspect(number + _WARM_UP_ROUNDS + 1, inputs, seed, runs)
+            if number >= 0:
+                times.rounds += 1
+                for name, run in runs.items():
+                    spent_us[name] += run.time_us
+                    times.samples[name].setdefault(clock, []).append(run.time_us)
+                    if clock == "wall":
+                        times.samples[name].setdefault("judge", []).append(run.round_trip_us)
+            del inputs, runs
+    return times
+
+
+class TimedCallCheck:
+    """Compares every timed result with the original's of the same round, and a doubtful one with the truth."""
+
+    def __init__(self, oracle: Oracle, typical: Answer) -> None:
+        self._oracle, self._may_change = oracle, typical.may_change
+        self._typical = {name: dataclasses.replace(e, truth=torch.empty(0)) for name, e in typical.expected.items()}
+
+    def __call__(self, number: int, inputs: Inputs, seed: int, runs: Mapping[str, Run]) -> None:
+        run, original = runs["candidate"], runs["original"]
+        problem = side_effect(run, original, self._may_change | frozenset(original.changed))
+        if not problem and not self._agrees(run, original, inputs):
+            problem = self._against_truth(run, inputs, seed)
+        if problem:
+            raise Wrong(f"{problem}, on timed call {number}")
+
+    def _agrees(self, run: Run, original: Run, inputs: Inputs) -> bool:
+        got = results(run, inputs, self._may_change)
+        return run.structure == original.structure and not any(
+            name not in got or name not in self._typical or self._around(name, own).mismatch(got[name])
+            for name, own in results(original, inputs, self._may_change).items()
+        )
+
+    def _around(self, name: str, own: torch.Tensor) -> tolerance.Expected:
+        return dataclasses.replace(self._typical[name], truth=own)
+
+    def _against_truth(self, run: Run, inputs: Inputs, seed: int) -> str | None:
+        try:
+            return problem_with(run, self._oracle.answer(inputs, Request(seed=seed)))
+        except Unusable as problem:
+            return f"it differs from the original, and fp64 cannot settle that ({problem})"

@@ -1,0 +1,179 @@
+"""How far a result may be from the true one, calibrated on the original's own error."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pytest_kernelpro.capture.call import Inputs, tensors_in
+from pytest_kernelpro.capture.tensors import same_bits
+from pytest_kernelpro.settings import Settings
+
+_CHUNK = {"cuda": 1 << 24, "cpu": 1 << 16}
+_FP32_EPS = torch.finfo(torch.float32).eps
+# A result that is further off than this is no yardstick for others.
+MOST_RELATIVE_ERROR = 0.08
+PRECISION_EPS = {"fp32": _FP32_EPS, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
+
+
+@dataclass(frozen=True)
+class Error:
+    """The root mean square and the largest of some magnitudes."""
+
+    rms: float = 0.0
+    largest: float = 0.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    rtol: float | None = None
+    atol: float | None = None
+    precision: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, *, uses_tf32: bool = False) -> "Policy":
+        return cls(settings.rtol, settings.atol, settings.precision or ("tf32" if uses_tf32 else None))
+
+    @property
+    def explicit(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def describe(self) -> str:
+        if self.explicit:
+            return f"rtol={self.rtol or 0:g} and atol={self.atol or 0:g}, as the test chooses"
+        return f"calibrated, with {self.precision} allowed" if self.precision else "calibrated"
+
+
+def worst(errors: Sequence[Error]) -> Error:
+    return Error(max((e.rms for e in errors), default=0.0), max((e.largest for e in errors), default=0.0))
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """In fp64 a piece at a time, so that a result of many gigabytes needs no copy of its own."""
+    flat = [(torch.view_as_real(t) if t.is_complex() else t).detach().reshape(-1) for t in tensors]
+    size = _CHUNK[flat[0].device.type]
+    for start in range(0, flat[0].numel(), size):
+        yield tuple(tensor[start : start + size].to(flat[0].device, torch.float64) for tensor in flat)
+
+
+def _summarise(pieces: Iterator[torch.Tensor]) -> Error:
+    """Over finite values only; the places of the others are compared exactly."""
+    squares = largest = 0.0
+    count = 0
+    for piece in pieces:
+        finite = piece.nan_to_num(0.0, 0.0, 0.0)
+        squares, largest = squares + float(finite @ finite), max(largest, float(finite.abs().max()))
+        count += piece.numel()
+    return Error(math.sqrt(squares / max(count, 1)), largest)
+
+
+def magnitude(tensor: torch.Tensor) -> Error:
+    return _summarise(piece for (piece,) in _chunks(tensor))
+
+
+def error_of(result: torch.Tensor, truth: torch.Tensor) -> Error:
+    return _summarise(got - true for got, true in _chunks(result, truth))
+
+
+def misplaced_specials(result: torch.Tensor, truth: torch.Tensor) -> int:
+    """How many NaNs and infinities differ from the truth's, once that is rounded to the result's type."""
+    overflow = torch.finfo(result.dtype).max * (1 + torch.finfo(result.dtype).eps / 4)
+    count = 0
+    for got, true in _chunks(result, truth):
+        if not (math.isfinite(float(got.sum())) and float(true.abs().max()) < overflow):
+            true = torch.where(true.abs() > overflow, true * math.inf, true)
+            special = ~(got.isfinite() & true.isfinite())
+            count += int((special & (got != true) & ~(got.isnan() & true.isnan())).sum())
+    return count
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One result that a call must give."""
+
+    truth: torch.Tensor
+    dtype: torch.dtype
+    policy: Policy
+    original_error: Error = Error()
+    scale: Error = Error()
+    # The truth is only the original's own result, which has an error of unknown size.
+    uncalibrated: bool = False
+    # For checking a kernel against a reference that is written quite differently.
+    slack: float = 1.0
+
+    @property
+    def limit(self) -> Error:
+        return Error(
+            self._limit(self.original_error.rms, self.scale.rms),
+            1.5 * self._limit(self.original_error.largest, self.scale.largest),
+        )
+
+    def _limit(self, error: float, scale: float) -> float:
+        kind = torch.finfo(self.dtype)
+        narrow = kind.bits < 32
+        # Another order of an fp32 sum costs up to about ten times the error. Where the error is already far above
+        # fp32 rounding (a 16-bit result, TF32), reordering adds little, and a loose bound would admit lower precision.
+        reordering = min(9 * error, 256 * _FP32_EPS * scale)
+        roundings = (1.0 if narrow else 32) if self.uncalibrated else (0.25 if narrow else 4)
+        allowed = 1.5 * PRECISION_EPS.get(self.policy.precision or "", 0.0)
+        # GPUs flush fp32 denormals, but not fp16's.
+        smallest = kind.tiny * kind.eps if kind.tiny > 1e-30 else kind.tiny
+        return self.slack * (3 * error + reordering + roundings * kind.eps * scale) + allowed * scale + smallest
+
+    def mismatch(self, result: torch.Tensor) -> str | None:
+        """What is wrong with the result, if anything."""
+        if result.shape != self.truth.shape:
+            return f"has shape {tuple(result.shape)}, not {tuple(self.truth.shape)}"
+        if result.dtype != self.dtype:
+            return f"has type {result.dtype}, not {self.dtype}"
+        if result.device != self.truth.device:
+            return f"is on {result.device}, not {self.truth.device}"
+        if not is_inexact(result):
+            exact = same_bits(result, self.truth)
+            return None if exact else f"differs in {int((result != self.truth).sum())} of {result.numel()} exact values"
+        if count := misplaced_specials(result, self.truth):
+            return f"has NaN or infinity in other places ({count} of {result.numel()} values)"
+        if self.policy.explicit:
+            return self._outside_explicit_tolerance(result)
+        error, limit = error_of(result, self.truth), self.limit
+        for word, got, bound, scale in (
+            ("an RMS", error.rms, limit.rms, self.scale.rms),
+            ("a largest", error.largest, limit.largest, self.scale.largest),
+        ):
+            if got > bound:
+                return f"has {word} error of {got:.3g}, over the bound of {bound:.3g}, on values of about {scale:.3g}"
+        return None
+
+    def _outside_explicit_tolerance(self, result: torch.Tensor) -> str | None:
+        rtol, atol = self.policy.rtol or 0.0, self.policy.atol or 0.0
+        count = sum(
+            int(((got - true).abs() > atol + rtol * true.abs()).sum()) for got, true in _chunks(result, self.truth)
+        )
+        return f"has {count} of {result.numel()} values outside rtol={rtol:g}, atol={atol:g}" if count else None
+
+
+def calibrated(original: torch.Tensor, truth: torch.Tensor, policy: Policy, slack: float = 1.0) -> Expected:
+    if not is_inexact(original):
+        return Expected(original, original.dtype, policy)
+    return Expected(truth, original.dtype, policy, error_of(original, truth), magnitude(truth), slack=slack)
+
+
+def from_dtype(original: torch.Tensor, policy: Policy, slack: float = 1.0) -> Expected:
+    scale = magnitude(original) if is_inexact(original) else Error()
+    return Expected(original, original.dtype, policy, Error(), scale, uncalibrated=True, slack=slack)
+
+
+def widened(inputs: Inputs) -> Inputs:
+    wide = {
+        name: tensor.detach()
+        .to(torch.complex128 if tensor.is_complex() else torch.float64)
+        .requires_grad_(tensor.requires_grad)
+        for name, tensor in tensors_in(inputs).items()
+        if is_inexact(tensor)
+    }
+    return inputs | wide

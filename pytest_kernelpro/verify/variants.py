@@ -1,0 +1,263 @@
+"""Hidden inputs, derived from the test's own."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from pytest_kernelpro.capture.call import Inputs, is_argument, tensors_in
+from pytest_kernelpro.capture.tensors import laid_out_like, without_broadcast
+from pytest_kernelpro.verify.tolerance import is_inexact, magnitude
+
+# Above this many elements, the larger size is left out.
+_LARGE = 1 << 26
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    make: Callable[[], Inputs]
+
+
+class HiddenInputs:
+    """With `fixed_layout`, as for a bare launch whose sizes and strides are arguments, only values change."""
+
+    def __init__(self, inputs: Inputs, *, fixed_layout: bool = False) -> None:
+        self.base = tensors_in(inputs)
+        self._scalars = {} if fixed_layout else {name: v for name, v in inputs.items() if name not in self.base}
+        self._fixed_layout = fixed_layout
+        # Seeded by the system, so that no proposer can know the values.
+        self._random = random.Random()
+        self._floating = [name for name, tensor in self.base.items() if is_inexact(tensor) and not _is_mask(tensor)]
+        # A buffer may be a variance or a table, so it keeps its signs and its size.
+        self._free = [name for name in self._floating if not name.startswith("buffer ")]
+        self._data = [name for name in self._free if not name.startswith("parameter ")] or self._free
+
+    def screening(self) -> list[Variant]:
+        return [Variant("the test's own inputs", lambda: self.base), Variant("new values of both signs", self._signed)]
+
+    def all(self) -> Iterator[Variant]:
+        yield from self.screening()
+        yield Variant("the test's values, moved and rescaled", self.refreshed)
+        yield Variant("new positive values", lambda: self._changed(self._free, self._positive))
+        for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
+            yield Variant(name, functools.partial(self._shifted, factor, 0.0))
+        for name, offset in (("a large positive offset", 1.0), ("a large negative offset", -1.0)):
+            yield Variant(name, functools.partial(self._shifted, 1.0, offset))
+        yield Variant("a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()))
+        if self._fixed_layout:
+            return
+        if shuffled := [
+            name for name, tensor in self.base.items() if name not in self._floating and _may_shuffle(name, tensor)
+        ]:
+            yield Variant(
+                "shuffled indices and masks", lambda: self._changed(shuffled, self._shuffled, self.refreshed())
+            )
+        yield from self._other_scalars()
+        yield from self._other_sizes()
+        arguments = [name for name in self.base if is_argument(name)]
+        for name, change in (
+            ("transposed strides", _transposed),
+            ("gaps between elements", _strided),
+            ("unaligned addresses", _unaligned),
+        ):
+            if change is not _transposed or any(self.base[argument].dim() > 1 for argument in arguments):
+                yield Variant(name, functools.partial(self._relaid, arguments, change))
+
+    def refreshed(self, inputs: Inputs | None = None) -> Inputs:
+        """New values from the same distribution."""
+        return self._changed(self._floating, self._rolled, inputs)
+
+    def rescaled(self, inputs: Inputs | None = None) -> Inputs:
+        """New values with the same structure, for kernels that need sorted, triangular or such inputs."""
+        return self._changed(self._floating, lambda tensor: tensor * self._random.uniform(0.75, 1), inputs)
+
+    def nudged(self, inputs: Inputs, eps: float | None = None) -> Inputs:
+        """Each value moved by about one rounding, to see how much the function magnifies that."""
+
+        def nudge(tensor: torch.Tensor) -> torch.Tensor:
+            step = eps / 2 if eps else torch.finfo(tensor.dtype).eps if tensor.element_size() >= 4 else 0
+            return tensor * (1 + step * self._noise(tensor).clamp(-1, 1))
+
+        return self._changed(self._floating, nudge, inputs)
+
+    def _changed(self, names: list[str], change: Change, inputs: Inputs | None = None) -> Inputs:
+        inputs = dict(inputs or self.base)
+        for name in names:
+            tensor = inputs[name]
+            values = without_broadcast(tensor.detach())
+            values = change(values.float() if values.is_floating_point() and values.element_size() == 1 else values)
+            values = values.to(tensor.dtype)
+            same_layout = (
+                values.stride() == tensor.stride() and values.shape == tensor.shape and not tensor.storage_offset()
+            )
+            inputs[name] = (values if same_layout else laid_out_like(tensor, values)).requires_grad_(
+                tensor.requires_grad
+            )
+        return inputs
+
+    def _generator(self, tensor: torch.Tensor) -> torch.Generator:
+        return torch.Generator(tensor.device).manual_seed(self._random.getrandbits(63))
+
+    def _noise(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.randn(tensor.shape, dtype=tensor.dtype, device=tensor.device, generator=self._generator(tensor))
+
+    def _rolled(self, tensor: torch.Tensor) -> torch.Tensor:
+        shift = self._random.randrange(max(tensor.numel(), 1))
+        return tensor.flatten().roll(shift).view(tensor.shape).mul_(self._random.uniform(0.75, 1))
+
+    def _normal(self, tensor: torch.Tensor) -> torch.Tensor:
+        size = magnitude(tensor).rms
+        return self._noise(tensor).mul_(size if 1e-6 < size < 1e4 else 1.0)
+
+    def _positive(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._normal(tensor).abs().mul_(0.3).add_(1e-3)
+
+    def _signed(self) -> Inputs:
+        return self._changed(self._free, self._normal, self.rescaled())
+
+    def _shifted(self, factor: float, offset: float) -> Inputs:
+        def shift(tensor: torch.Tensor) -> torch.Tensor:
+            # Far enough for exp to overflow, and near enough for the type to still tell values apart.
+            far, spread = (1000.0, 1.0) if tensor.element_size() >= 4 else (120.0, 4.0)
+            return self._noise(tensor).mul_(spread if offset else factor).add_(offset * far)
+
+        return self._changed(self._data, shift)
+
+    def _with_outliers(self, tensor: torch.Tensor) -> torch.Tensor:
+        flat = tensor.flatten().clone()
+        for _ in range(min(5, flat.numel() // 4)):
+            flat[self._random.randrange(flat.numel())] = self._random.choice((-1, 1)) * self._random.uniform(150, 250)
+        return flat.view(tensor.shape)
+
+    def _shuffled(self, tensor: torch.Tensor) -> torch.Tensor:
+        order = torch.randperm(tensor.numel(), device=tensor.device, generator=self._generator(tensor))
+        return tensor.flatten()[order].view(tensor.shape)
+
+    def _relaid(self, names: list[str], change: Change) -> Inputs:
+        inputs = self.refreshed()
+        return inputs | {
+            name: change(inputs[name].detach()).requires_grad_(inputs[name].requires_grad) for name in names
+        }
+
+    def _other_scalars(self) -> Iterator[Variant]:
+        for name, value in list(self._scalars.items())[:8]:
+            other = {bool: not value, int: value - 1 if value else 1}.get(type(value), value * 0.75 or 0.25)
+            yield Variant(f"{name} = {other!r}", functools.partial(self._with_scalar, name, other))
+
+    def _with_scalar(self, name: str, value: float) -> Inputs:
+        return self.refreshed() | {name: value}
+
+    def _other_sizes(self) -> Iterator[Variant]:
+        shapes = {
+            name: tuple(self.base[name].shape) for name in self.base if not name.startswith(("parameter ", "buffer "))
+        }
+        sizes = {size for shape in shapes.values() for size in shape if size > 1}
+        bound = {size for name, tensor in self.base.items() if name not in shapes for size in tensor.shape}
+        free = sizes - bound
+
+        def by_size(which: set[int], resize: Callable[[int], int]) -> dict[str, tuple[int, ...]]:
+            return {
+                name: tuple(resize(size) if size in which else size for size in shape) for name, shape in shapes.items()
+            }
+
+        def by_place(names: list[str], dim: int, resize: Callable[[int], int]) -> dict[str, tuple[int, ...]]:
+            resized = {name: list(shape) for name, shape in shapes.items()}
+            for name in names:
+                resized[name][dim] = resize(resized[name][dim])
+            return {name: tuple(shape) for name, shape in resized.items()}
+
+        plans = [by_size(free, _ragged), by_size(free, _odd_multiple), by_size(free, lambda size: min(size, 3))]
+        if sum(tensor.numel() for tensor in self.base.values()) < _LARGE and free:
+            plans.append(by_size({max(free)}, lambda size: size + _odd_multiple(size)))
+        plans += [by_size({size}, _ragged) for size in sorted(free, reverse=True)[:3]]
+        # Sizes that are equal in the test need not be, as with a square matrix.
+        shaped = [name for name, shape in shapes.items() if shape]
+        for names, dim in ((shaped[:1], 0), (shaped[-1:], -1), (shaped, 0), (shaped, -1)):
+            plans.append(by_place(names, dim, _odd_multiple if len(shaped) > 1 else _ragged))
+        # A kernel that is guarded for round sizes only runs on other round sizes.
+        plans += [by_place(shaped[:1], 0, _half), by_size(free, _half)]
+        seen = [shapes]
+        for plan in plans:
+            if plan not in seen:
+                seen.append(plan)
+                listed = ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in plan.values() if shape))
+                yield Variant(f"sizes {listed}", functools.partial(self._resized, plan))
+
+    def _resized(self, shapes: dict[str, tuple[int, ...]]) -> Inputs:
+        inputs = self.refreshed()
+        moves = {
+            old: new
+            for name, shape in shapes.items()
+            for old, new in zip(inputs[name].shape, shape, strict=True)
+            if old != new
+        }
+        for name, shape in shapes.items():
+            tensor = inputs[name].detach()
+            for dim, size in enumerate(shape):
+                if size > tensor.shape[dim] > 0:
+                    tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
+                tensor = tensor.narrow(dim, 0, min(size, tensor.shape[dim]))
+            inputs[name] = _with_valid_indices(tensor.contiguous(), moves).requires_grad_(inputs[name].requires_grad)
+        sizes = {name: moves[value] for name, value in self._scalars.items() if type(value) is int and value in moves}
+        # Or a larger input would only repeat the smaller one.
+        return self._changed([name for name in self._floating if name in shapes], self._rescaled_apart, inputs) | sizes
+
+    def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor * self._noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Zeros and ones, or zeros and minus infinity, in a floating type."""
+    if tensor.is_complex() or tensor.element_size() == 1 or not tensor.numel():
+        return False
+    sample = tensor.detach().flatten()[:: max(1, tensor.numel() >> 20) | 1]
+    zero = sample == 0
+    return bool(zero.any() and not zero.all() and ((zero | (sample == 1)).all() or (zero | (sample <= -1e4)).all()))
+
+
+def _may_shuffle(name: str, tensor: torch.Tensor) -> bool:
+    """Sorted integers are likely offsets, which have to stay sorted."""
+    flat = without_broadcast(tensor).flatten()
+    is_index = not is_inexact(tensor) and tensor.dtype != torch.bool
+    return is_argument(name) and flat.numel() > 1 and not (is_index and bool((flat[1:] >= flat[:-1]).all()))
+
+
+def _with_valid_indices(tensor: torch.Tensor, moves: dict[int, int]) -> torch.Tensor:
+    if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+        return tensor
+    largest = int(tensor.max())
+    indexed = min((old for old in moves if old >= largest), default=None)
+    return tensor if indexed is None else tensor.clamp(max=moves[indexed] - (largest < indexed))
+
+
+def _ragged(size: int) -> int:
+    return size * 5 // 8 | 1 if size > 4 else size + 1
+
+
+def _half(size: int) -> int:
+    return size // 2 if size >= 64 else size
+
+
+def _odd_multiple(size: int) -> int:
+    """Still a whole number of small tiles, but not of large ones."""
+    unit = next((unit for unit in (64, 32, 16, 8) if size >= 4 * unit), 1)
+    return (size // unit // 2 | 1) * unit
+
+
+def _transposed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+
+
+def _strided(tensor: torch.Tensor) -> torch.Tensor:
+    """Padded rows; for a vector, every other element."""
+    if tensor.dim() > 1:
+        return tensor.new_zeros((*tensor.shape[:-1], tensor.shape[-1] + 3))[..., : tensor.shape[-1]].copy_(tensor)
+    return tensor.new_zeros(2 * len(tensor))[::2].copy_(tensor) if tensor.dim() else tensor
+
+
+def _unaligned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)

@@ -1,0 +1,1 @@
+"""Separate processes that run a kernel from a copy of the project."""

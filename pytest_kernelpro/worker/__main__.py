@@ -1,0 +1,33 @@
+"""A worker's entry point. The arguments are the descriptors of its socket and of its two arenas."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import socket
+import sys
+from pathlib import Path
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def main() -> None:
+    # Even a worker that is stopped, or stuck in a kernel, must not outlive a killed pytest.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # if a candidate exhausts memory, the system should end it and not pytest
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    from pytest_kernelpro.worker.arena import Arena
+    from pytest_kernelpro.worker.channel import Channel
+    from pytest_kernelpro.worker.session import Host
+
+    connection, inputs, outputs = map(int, sys.argv[1:])
+    for descriptor in (connection, inputs, outputs):
+        os.set_inheritable(descriptor, False)
+    Host(Channel(socket.socket(fileno=connection)), Arena(inputs), Arena(outputs)).serve()
+
+
+if __name__ == "__main__":
+    main()

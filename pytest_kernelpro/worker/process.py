@@ -1,0 +1,107 @@
+"""One worker process: started in a group of its own, and always ended with all that it started."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
+from pytest_kernelpro.worker.channel import Channel, Message
+
+_KEPT_OUTPUT_BYTES = 16 << 10
+_POLL_S = 0.5
+
+
+class Process:
+    def __init__(self, prefix: Sequence[str], environment: Mapping[str, str], cwd: Path, shared: Sequence[int]) -> None:
+        ours, theirs = socket.socketpair()
+        descriptors = (theirs.fileno(), *shared)
+        with theirs:
+            self._popen = subprocess.Popen(
+                [*prefix, sys.executable, "-P", "-m", "pytest_kernelpro.worker", *map(str, descriptors)],
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self._channel, self._output, self._ended = Channel(ours), b"", False
+        self._reader = threading.Thread(target=self._keep_output, args=(self._popen.stdout,), daemon=True)
+        self._reader.start()
+
+    def _keep_output(self, stream: IO[bytes]) -> None:
+        """Only the end, so that a flood costs no memory."""
+        with stream:
+            while data := os.read(stream.fileno(), 1 << 20):
+                self._output = (self._output + data)[-_KEPT_OUTPUT_BYTES:]
+
+    @property
+    def output(self) -> str:
+        return self._output.decode(errors="replace")
+
+    @property
+    def alive(self) -> bool:
+        return not self._ended
+
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports how it died
+            self._channel.send(message)
+
+    def receive(self, timeout_s: float) -> Message:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            try:
+                return self._channel.receive(min(_POLL_S, timeout_s))
+            except TimeoutError:
+                if self._has_exited():  # a child of it may still hold the socket open
+                    raise self._death() from None
+                if time.monotonic() > deadline:
+                    self.end()
+                    raise WorkerTimeout(f"gave no answer in {timeout_s:.0f} s") from None
+            except (EOFError, OSError):
+                raise self._death() from None
+            except (ValueError, RecursionError) as error:
+                self.end()
+                raise WorkerDied(f"sent an unreadable answer: {error}") from None
+
+    def _has_exited(self) -> bool:
+        """Without reaping it, so that its process group's number cannot be given to a stranger."""
+        return self._ended or os.waitid(os.P_PID, self._popen.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def wait_for_exit(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not self._has_exited() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.end()
+
+    def _death(self) -> WorkerDied:
+        self.wait_for_exit(5)
+        status = self._popen.returncode
+        number = -status if status < 0 else status - 128  # bubblewrap passes a signal on as a shell does
+        how = (
+            f"was killed by {signal.Signals(number).name}" if number in set(signal.Signals) else f"exited with {status}"
+        )
+        said = self.output.partition("Fatal Python error")[0].strip().rpartition("\n")[2][-200:]
+        return WorkerDied(f"{how} ({said})" if said else how)
+
+    def signal(self, number: int) -> None:
+        if not self._ended:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._popen.pid, number)
+
+    def end(self) -> None:
+        if not self._ended:
+            self.signal(signal.SIGKILL)
+            self._ended = True
+            self._popen.wait()
+            self._channel.close()
+            self._reader.join(1)

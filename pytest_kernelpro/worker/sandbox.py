@@ -1,0 +1,83 @@
+"""What a worker may see and do."""
+
+import functools
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_kernelpro import tools
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.keys import WORKER_VARIABLE
+
+_SECRET_NAME = re.compile(
+    r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",
+    re.IGNORECASE,
+)
+_SECRET_IN_URL = re.compile(r"://[^/\s]*@")
+_SECRET_FOLDERS = (".ssh", ".aws", ".config/gcloud", ".config/gh", ".config/anthropic", ".docker", ".kube")
+DESCRIPTIONS = {
+    "bubblewrap": "bubblewrap: no network, no keys or tokens, and writes only to its scratch folder",
+    "process": "a separate process with no keys or tokens in its environment; it could reach the network and files",
+}
+
+
+def environment(scratch: Path, cache: Path) -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not _SECRET_NAME.search(name) and not _SECRET_IN_URL.search(value)
+    }
+    kept.pop("PYTEST_CURRENT_TEST", None)
+    folders = {
+        "TMPDIR": scratch / "tmp",
+        "TORCH_EXTENSIONS_DIR": scratch / "extensions",
+        "TRITON_CACHE_DIR": cache / "triton",
+        "TORCHINDUCTOR_CACHE_DIR": cache / "inductor",
+        "CUDA_CACHE_PATH": cache / "cuda",
+        "CUPY_CACHE_DIR": cache / "cupy",
+        "KERNELPRO_CACHE": cache / "kernelpro",
+    }
+    for folder in folders.values():
+        folder.mkdir(parents=True, exist_ok=True)
+    if "PYTHONPATH" in kept:
+        kept["PYTHONPATH"] = os.pathsep.join(
+            str(Path(entry).resolve()) for entry in kept["PYTHONPATH"].split(os.pathsep)
+        )
+    # Inductor's pool of compilers takes longer to start than one kernel takes to compile.
+    fixed = {WORKER_VARIABLE: "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONHASHSEED": "0"}
+    return kept | fixed | {name: str(folder) for name, folder in folders.items()}
+
+
+def _bubblewrap(writable: Sequence[Path]) -> list[str]:
+    command = [str(tools.find("bwrap")), "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    command += ["--unshare-net", "--unshare-pid", "--die-with-parent", "--cap-drop", "ALL"]
+    for device in (*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")):
+        command += ["--dev-bind", str(device), str(device)]
+    for folder in (Path.home() / name for name in _SECRET_FOLDERS):
+        command += ["--tmpfs", str(folder.resolve())] if folder.is_dir() else []
+    for folder in writable:
+        command += ["--bind", str(folder), str(folder)]
+    return command
+
+
+@functools.cache
+def _bubblewrap_problem() -> str:
+    if not tools.find("bwrap"):
+        return "bwrap is not installed"
+    done = subprocess.run([*_bubblewrap([]), "true"], capture_output=True, text=True, check=False)
+    return done.stderr.strip() or "bwrap failed" if done.returncode else ""
+
+
+def choose(setting: str) -> str:
+    """The isolation that will be in force."""
+    if setting == "process":
+        return setting
+    if setting == "bubblewrap" and _bubblewrap_problem():
+        raise NotChecked(f'isolation = "bubblewrap", but {_bubblewrap_problem()}')
+    return "process" if _bubblewrap_problem() else "bubblewrap"
+
+
+def prefix(isolation: str, writable: Sequence[Path]) -> list[str]:
+    return _bubblewrap(writable) if isolation == "bubblewrap" else []

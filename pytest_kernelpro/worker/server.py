@@ -1,0 +1,133 @@
+"""Inside a worker: making the calls that the judge asks for."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from pytest_kernelpro.capture.call import Call, Inputs, device_of, tensors_in
+from pytest_kernelpro.capture.tensors import same_bits
+from pytest_kernelpro.capture.torch_adapter import hold_stream
+from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
+from pytest_kernelpro.verify.precise import in_float64
+from pytest_kernelpro.verify.runner import Fault, Request
+from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.worker.arena import Arena, Slot, plan
+from pytest_kernelpro.worker.channel import Message
+from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
+from pytest_kernelpro.worker.outputs import Outputs, gradients, overlap, take_apart
+
+_SETTLE_S = 0.003
+
+
+class Server:
+    def __init__(self, call: Call, reference: Callable[..., Any] | None, inputs: Arena, outputs: Arena) -> None:
+        self._call, self._reference, self._inputs, self._outputs = call, reference, inputs, outputs
+        self._device = device_of(call.inputs)
+        # Kept alive, so that the allocator cannot hand their memory out again.
+        self._previous: list[torch.Tensor] = []
+
+    def answer(self, message: Message) -> Message:
+        try:
+            reply = self._answer(message)
+        except (Exception, SystemExit) as error:
+            reply = {"raised": exception_line(error, 600), "fatal": self._context_is_lost()}
+        if message["release"] and not reply.get("fatal") and self._device.type == "cuda":
+            self._previous = []
+            self._inputs.release_device()
+            self._outputs.release_device()
+            torch.cuda.empty_cache()
+        return reply
+
+    def _context_is_lost(self) -> bool:
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def _answer(self, message: Message) -> Message:
+        request = Request(**message["request"])
+        self._inputs.attach(message["arenas"][0])
+        self._outputs.attach(message["arenas"][1])
+        slots = {name: Slot.from_json(slot) for name, slot in message["slots"].items()}
+        inputs: Inputs = {name: self._inputs.tensor(slot) for name, slot in slots.items()} | message["scalars"]
+        function = self._reference if request.function == "reference" and self._reference else self._call.function
+        guards = GuardedAllocations(request.poison) if request.poison is not None else None
+        torch.default_generator.manual_seed(request.seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(request.seed)
+        threads = set(threading.enumerate())
+        with ExitStack() as stack:
+            args, kwargs = stack.enter_context(self._call.using(inputs))
+            if request.precise:
+                stack.enter_context(in_float64())
+            peak = start_peak(self._device) if request.measure_memory else lambda: 0
+            self._deliver_late(slots, request)
+            with guards.mode if guards else ExitStack():
+                result, elapsed_us = start_call(lambda: function(*args, **kwargs), self._device, request.clock)
+                started = set(threading.enumerate()) - threads
+                outputs = take_apart(result)
+            reply = self._export(outputs.tensors)
+            reply |= {"time_us": elapsed_us(), "peak_bytes": peak()}
+            if "needs" in reply:
+                return reply
+            faults = self._faults(outputs, reply["outputs"], inputs, settle=guards is not None)
+            if request.gradients:
+                with guards.mode if guards else ExitStack():
+                    found = gradients(outputs.tensors, self._call.differentiable(inputs), request.seed)
+                reply |= self._export(outputs.tensors | found) if found else {}
+        if started:
+            faults["thread"] = "returns while a thread that it started is still running"
+        if guards and guards.overrun():
+            faults["out-of-bounds"] = "writes past the end of a tensor that it allocated"
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
+        return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults}
+
+    def _deliver_late(self, slots: dict[str, Slot], request: Request) -> None:
+        """The inputs are garbage until just before the call's turn, so a stream that does not wait for it reads that."""
+        spans = [span for span in self._inputs.spans(slots) if span.is_cuda]
+        if spans and request.clock == "device":
+            words = spans[0][: len(spans[0]) // 8 * 8].view(torch.int64)
+            words.bitwise_not_()
+            torch.cuda.synchronize()
+            hold_stream(HEAD_START_CYCLES * (20 if request.poison is not None else 1))
+            words.bitwise_not_()
+
+    def _export(self, tensors: dict[str, torch.Tensor]) -> Message:
+        """Straight after the call and on its stream, as a caller would use the results."""
+        slots, ends = plan(tensors, keep_layout=False)
+        if not self._outputs.holds(ends):
+            return {"needs": ends}
+        for name, slot in slots.items():
+            self._outputs.tensor(slot).copy_(tensors[name].detach())
+        return {"outputs": {name: slot.to_json() for name, slot in slots.items()}}
+
+    def _faults(
+        self, outputs: Outputs, exported: dict[str, list[Any]], inputs: Inputs, *, settle: bool
+    ) -> dict[Fault, str]:
+        faults: dict[Fault, str] = {}
+        if outputs.unreadable:
+            faults["unreadable-output"] = f"returns a {outputs.unreadable[0]}, not a plain tensor or number"
+        if settle and self._device.type == "cpu":
+            time.sleep(_SETTLE_S)
+        own = []
+        for name, tensor in outputs.tensors.items():
+            if not same_bits(tensor.resolve_conj().resolve_neg(), self._outputs.tensor(Slot.from_json(exported[name]))):
+                faults["late-write"] = f"is still writing {name} after it returns, from another stream or thread"
+            if aliased := [key for key, given in tensors_in(inputs).items() if overlap(tensor, given)]:
+                faults["aliased-input"] = f"returns the memory of its input {aliased[0]}"
+                continue
+            own.append(tensor.detach())
+            if any(overlap(tensor, earlier) for earlier in self._previous):
+                faults["reused-output"] = (
+                    "returns the same memory as an earlier call, a cached result or a reused buffer"
+                )
+        self._previous = own
+        return faults

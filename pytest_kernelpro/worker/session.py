@@ -1,0 +1,185 @@
+"""Inside a worker: running the user's test in the copy of the project, up to the kernel."""
+
+import linecache
+import os
+import random
+import sys
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+import torch
+
+from pytest_kernelpro.capture import triton_adapter
+from pytest_kernelpro.capture.call import Call, device_of, tensors_in
+from pytest_kernelpro.capture.import_hooks import when_imported
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.measure import clock
+from pytest_kernelpro.verify.judge import is_large
+from pytest_kernelpro.worker import outputs, server
+from pytest_kernelpro.worker.arena import Arena
+from pytest_kernelpro.worker.channel import Channel, Message
+from pytest_kernelpro.worker.global_state import GlobalState
+from pytest_kernelpro.worker.tree import Redirect
+
+# Options of pytest and of common plugins, from `addopts`, that make no sense for one test in a worker.
+_OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
+_OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
+
+
+class _Served(BaseException):
+    """Leaves the test once the judge has no more calls for it."""
+
+
+class Host:
+    """Lives as long as the process, and runs one test after another."""
+
+    def __init__(self, channel: Channel, inputs: Arena, outputs_arena: Arena) -> None:
+        self.channel, self.arenas = channel, (inputs, outputs_arena)
+        self.state = GlobalState()
+        self.state.watch(clock, server, outputs, server.Server)
+        self.opened: set[str] = set()
+        self.spawned = False
+        self._redirect: Redirect | None = None
+        sys.addaudithook(self._audit)
+        when_imported("triton", triton_adapter.install)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            self.opened.add(Path(arguments[0]).name)
+        elif event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
+            self.spawned = True
+
+    def serve(self) -> None:
+        message = self.channel.receive()
+        while message["do"] == "load":
+            test = _Test(self, message)
+            self._enter(Path(message["root"]), test.tree, message)
+            test.run()
+            if test.next_message is None:
+                self.channel.send({"failure": test.failure})
+            message = test.next_message or self.channel.receive()
+
+    def _enter(self, root: Path, tree: Path, message: Message) -> None:
+        if self._redirect is None:
+            self._redirect = Redirect(root, tree)
+            sys.meta_path.insert(0, self._redirect)
+            self._path = [self._redirect.moved(entry or message["cwd"]) for entry in message["path"]]
+        sys.path[:] = self._path
+        cwd = Path(self._redirect.moved(message["cwd"]))
+        os.chdir(cwd if cwd.is_relative_to(tree) else tree)
+        # A patched file can have the size and the second of the one before it, which is all that a .pyc checks.
+        sys.dont_write_bytecode = True
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{tree}/"):
+                del sys.modules[name]
+        linecache.clearcache()
+        self.opened, self.spawned = set(), False
+
+
+class _Test(triton_adapter.Listener):
+    """A pytest plugin for one run of one test."""
+
+    def __init__(self, host: Host, job: Message) -> None:
+        self._host, self._job, self.tree = host, job, Path(job["tree"])
+        self._node_id = f"{self.tree}/{job['test_id']}"
+        self._calls_before = job["subject"].get("call")
+        self._reference: Callable[..., Any] | None = None
+        self.failure = "pytest did not run the test"
+        self.next_message: Message | None = None
+
+    def run(self) -> None:
+        job = self._job
+        arguments = [self._node_id, f"--rootdir={self.tree}", "-q", "-s", "--tb=line", "--no-header"]
+        if ini_file := job["ini_file"]:
+            inside = Path(ini_file).is_relative_to(job["root"])
+            arguments += ["-c", str(self.tree / Path(ini_file).relative_to(job["root"])) if inside else ini_file]
+        pytest.main(arguments, plugins=[self])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        for name, value in _OVERRIDES.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        config.args[:] = [self._node_id]
+        if self._job["subject"]:
+            config.stash[CALL_HANDLER] = self._on_call
+        return (yield)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        references = (marker.kwargs.get("reference") for marker in item.iter_markers("kernelpro"))
+        self._reference = next(filter(callable, references), None)
+        # So that whatever the test draws besides its tensors is the same in every worker.
+        random.seed(0)
+        torch.manual_seed(0)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(0)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        if not self._job["subject"]:
+            return (yield)
+        triton_adapter.state.listener = self
+        try:
+            return (yield)
+        except _Served:
+            return None
+        finally:
+            triton_adapter.state.listener = triton_adapter.Listener()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.failure = _last_error(report.longreprtext)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            self.failure = " ".join(crash.message.split())[:600] if crash else _last_error(report.longreprtext)
+        elif report.when == "call":
+            self.failure = ""
+
+    def _on_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._calls_before == 0:
+            self._serve(function, args, kwargs)
+        if self._calls_before:
+            self._calls_before -= 1
+        return function(*args, **kwargs)
+
+    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+        if "launch" in self._job["subject"] and (request := describe()).name == self._job["subject"]["launch"]:
+            self._serve(request.launch, request.args, request.kwargs)
+
+    def _serve(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        triton_adapter.state.listener = triton_adapter.Listener()
+        call, host = Call(function, args, kwargs, Project(self.tree)), self._host
+        if (device := device_of(call.inputs)).type == "cuda":
+            torch.cuda.set_device(device)
+        shapes = {name: list(tensor.shape) for name, tensor in tensors_in(call.inputs).items()}
+        if is_large(call.inputs):
+            call.forget_values()
+            torch.cuda.empty_cache()
+        calls = server.Server(call, self._reference, *host.arenas)
+        host.channel.send({"shapes": shapes})
+        while (message := host.channel.receive())["do"] == "call":
+            host.channel.send(calls.answer(message) | self._after_call())
+        self.next_message = message
+        raise _Served
+
+    def _after_call(self) -> Message:
+        host = self._host
+        unused = [
+            name
+            for name in self._job["changed"]
+            if Path(name).name not in host.opened and (name.endswith(".py") or not host.spawned)
+        ]
+        try:
+            return {"settings": host.state.read(), "unused": unused}
+        except RuntimeError:  # the CUDA context is lost, which the reply says already
+            return {}
+
+
+def _last_error(text: str) -> str:
+    lines = [line.removeprefix("E").strip() for line in text.splitlines() if line.startswith("E ")]
+    return " ".join(lines[-3:] or text.split())[-600:]
