@@ -1,0 +1,1 @@
+"""The pytest side: the per-test wrapper, the controller, and the pytest-benchmark adapter."""

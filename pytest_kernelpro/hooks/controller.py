@@ -1,0 +1,89 @@
+"""Gathering the tests' results, and writing what comes of them. Under xdist only the controller writes."""
+
+from pathlib import Path
+
+import pytest
+
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.gate import baseline
+from pytest_kernelpro.hooks import benchmark_adapter
+from pytest_kernelpro.hooks.message import Message
+from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.report import files, terminal
+from pytest_kernelpro.settings import Settings
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._results: dict[str, TestResult] = {}
+        self._updates: dict[Path, baseline.Baseline] = {}
+        self._lines: list[str] = []
+        self._errors: list[str] = []
+
+    @property
+    def _writes(self) -> bool:
+        return not hasattr(self._config, "workerinput") and not self._config.option.collectonly
+
+    def pytest_report_header(self) -> list[str]:
+        if targets := self._settings.target:
+            return [f"kernelpro: compiling for {', '.join(targets)} with no GPU; results are not checked"]
+        return []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._writes or (message := Message.take_from(report)) is None:
+            return
+        del report.kernelpro  # type: ignore[attr-defined]
+        if message.usage_error:
+            self._errors = [message.usage_error]
+            return
+        self._results[message.result.id] = message.result
+        benchmark_adapter.submit(self._config, message.result, message.params)
+        if message.entries:
+            self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
+                message.entries
+            )
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not self._writes or (exitstatus == pytest.ExitCode.USAGE_ERROR and not self._results):
+            return
+        try:
+            if not self._errors:
+                self._write(session)
+        except (ConfigError, OSError) as error:
+            self._errors.append(str(error))
+        if self._errors:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _write(self, session: pytest.Session) -> None:
+        settings = self._settings
+        for test_file, updates in self._updates.items():
+            if baseline.merge_into(test_file, updates):
+                self._lines.append(f"baseline written: {self._shown(baseline.path_for(test_file))} (commit it)")
+        folder = self._config.rootpath / settings.report
+        results = files.write_report(folder, [self._results[name] for name in sorted(self._results)], settings.target)
+        self._results = {result.id: result for result in results}
+        self._lines.append(f"report: {self._shown(folder / 'index.html')}")
+        if settings.candidate and not any(result.candidates for result in results):
+            self._lines.append(
+                f"{settings.candidate} was NOT judged: no passing test with the fixture or optimize=True has it among its sources"
+            )
+        if not results and settings.strict and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _shown(self, path: Path) -> Path:
+        cwd = self._config.invocation_params.dir
+        return path.relative_to(cwd) if path.is_relative_to(cwd) else path
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        if not self._lines and not self._errors:
+            return
+        terminalreporter.section("kernelpro")
+        folder = self._shown(self._config.rootpath / self._settings.report)
+        verbose = self._config.option.verbose > 0
+        for line in terminal.summary(list(self._results.values()), folder, verbose=verbose) if self._lines else ():
+            terminalreporter.line(line)
+        for line in self._lines:
+            terminalreporter.line(line)
+        for error in self._errors:
+            terminalreporter.line(f"ERROR: kernelpro: {error}", red=True)

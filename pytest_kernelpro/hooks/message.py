@@ -1,0 +1,30 @@
+"""What travels from a test to the controller, as a JSON string on its report, so that xdist can carry it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from pytest_kernelpro.gate.baseline import Entry
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import TestResult
+
+
+@dataclass(frozen=True)
+class Message:
+    result: TestResult
+    test_file: str
+    # By architecture; empty unless the baseline is to be updated.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    params: dict[str, Any] | None = None
+    usage_error: str = ""
+
+    def attach_to(self, report: pytest.TestReport) -> None:
+        report.kernelpro = json.dumps(dataclasses.asdict(self))  # type: ignore[attr-defined]
+
+    @classmethod
+    def take_from(cls, report: pytest.TestReport) -> "Message | None":
+        text = getattr(report, "kernelpro", None)
+        return from_json(cls, json.loads(text)) if text else None

@@ -1,0 +1,195 @@
+"""The hooks around each marked test."""
+
+import dataclasses
+import traceback
+from collections.abc import Generator
+from contextlib import ExitStack
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_kernelpro.capture.inspection import loaded_libraries
+from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.gate import baseline
+from pytest_kernelpro.hooks.benchmark_adapter import wants_times
+from pytest_kernelpro.hooks.message import Message
+from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.model import CallLaunches, TestResult
+from pytest_kernelpro.pipeline.check import Check
+from pytest_kernelpro.pipeline.conclude import conclude, with_verdict
+from pytest_kernelpro.pipeline.environment import Environment
+from pytest_kernelpro.pipeline.watch import Watch
+from pytest_kernelpro.report.terminal import failure_text
+from pytest_kernelpro.settings import Settings, with_marker
+from pytest_kernelpro.wording import exception_line
+
+_SETTINGS = pytest.StashKey[Settings]()
+
+
+class Runner:
+    def __init__(self, config: pytest.Config, environment: Environment, *, may_search: bool) -> None:
+        self._config, self._environment, self._may_search = config, environment, may_search
+        self._load_baseline = cache(baseline.load)
+        self._finished: Watch | None = None
+        self._usage_error = ""
+        self._cleanup = ExitStack()
+        config.add_cleanup(self._cleanup.close)
+        environment.say = self._say
+
+    def _say(self, line: str) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.ensure_newline()
+            reporter.write_line(f"kernelpro: {line}")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        marked = [
+            item
+            for item in items
+            if item.get_closest_marker("kernelpro") or "kernelpro" in getattr(item, "fixturenames", ())
+        ]
+        try:
+            for item in marked:
+                item.stash[_SETTINGS] = self._settings_of(item)
+                self._load_baseline(baseline.path_for(item.path))
+        except ConfigError as error:
+            if not hasattr(self._config, "workerinput"):
+                raise pytest.UsageError(f"kernelpro: {error}") from None
+            # Raised in an xdist worker it would read as a crash, so it travels to the controller with the reports.
+            self._usage_error = str(error)
+            for item in items:
+                item.add_marker(pytest.mark.skip(reason="kernelpro: usage error"))
+
+    def _settings_of(self, item: pytest.Item) -> Settings:
+        settings, rules = self._environment.settings, self._environment.rules
+        for marker in reversed(list(item.iter_markers("kernelpro"))):
+            if marker.args:
+                raise ConfigError(f"{item.nodeid}: the marker takes only keyword options, such as reference=...")
+            settings = with_marker(settings, marker.kwargs, item.nodeid)
+        try:
+            for name in settings.waive:
+                rules.find(name)
+            for name in settings.expect:
+                rules.expecting(name)
+        except ConfigError as error:
+            raise ConfigError(f"{item.nodeid}: {error}") from None
+        return settings if self._may_search else dataclasses.replace(settings, strict=False)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        if self._environment.stand_in:
+            self._environment.stand_in.start_test()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        if _SETTINGS not in item.stash:
+            return (yield)
+        watch = Watch(self._environment, item.stash[_SETTINGS], item.path, time_launches=wants_times(self._config))
+        self._config.stash[CALL_HANDLER] = watch.call
+        try:
+            with watch.watching():
+                return (yield)
+        finally:
+            del self._config.stash[CALL_HANDLER]
+            self._finished = watch
+
+    # Outermost, because only the finished report tells how a unittest case or an xfail ended.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        watch, self._finished = self._finished, None
+        if self._usage_error and call.when == "setup":
+            Message(TestResult(item.nodeid, "not-checked"), str(item.path), usage_error=self._usage_error).attach_to(
+                report
+            )
+        elif _SETTINGS in item.stash and (watch or (call.when == "setup" and not report.passed)):
+            self._finish(item, report, call.excinfo, watch)
+        return report
+
+    def _finish(
+        self,
+        item: pytest.Item,
+        report: pytest.TestReport,
+        error: pytest.ExceptionInfo[BaseException] | None,
+        watch: Watch | None,
+    ) -> None:
+        settings, entries = item.stash[_SETTINGS], {}
+        stopped = self._why_it_stopped(error, watch) if report.failed and error else ""
+        if watch and (report.passed or stopped):
+            report.outcome, report.longrepr = "passed", None
+            recorded = self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
+            check = Check(item.nodeid, watch, recorded, stopped, lambda: self._run_again(item))
+            result, entries = self._conclude(check), check.entries
+        elif stopped:
+            report.outcome, report.longrepr = (
+                "skipped",
+                (str(item.path), item.location[1] or 0, f"needs a GPU, {stopped}"),
+            )
+            result = TestResult(item.nodeid, "not-checked", reasons=(f"its set-up needs a GPU, {stopped}",))
+        else:
+            result = TestResult(
+                item.nodeid, "not-checked", passed=not report.failed, reasons=(self._why_not_run(report),)
+            )
+        if not hasattr(report, "wasxfail"):
+            result = with_verdict(result, settings, self._environment.rules)
+        if result.blocked_by:
+            report.outcome, report.longrepr = "failed", failure_text(result)
+        # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
+        records = settings.update and set(result.blocked_by) <= {NOT_CHECKED}
+        params = getattr(getattr(item, "callspec", None), "params", None)
+        plain = params and {
+            name: value if isinstance(value, int | float | str) else repr(value) for name, value in params.items()
+        }
+        Message(result, str(item.path), entries if records else {}, plain).attach_to(report)
+
+    def _conclude(self, check: Check) -> TestResult:
+        try:
+            return conclude(check, lambda: self._other_commit, may_search=self._may_search)
+        except Exception as error:  # a fault of the plugin's must neither end the whole run nor pass as a check
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            reason = f"kernelpro itself failed at {Path(where.filename).name}:{where.lineno}: {exception_line(error)}"
+            check.entries.clear()
+            return TestResult(check.test_id, "not-checked", reasons=(reason,), findings=tuple(check.watch.findings))
+
+    @cached_property
+    def _other_commit(self) -> Path:
+        from pytest_kernelpro.publish.checkout import checked_out
+
+        return self._cleanup.enter_context(
+            checked_out(self._environment.project.root, str(self._environment.settings.against))
+        )
+
+    def _why_it_stopped(self, error: pytest.ExceptionInfo[BaseException], watch: Watch | None) -> str:
+        """Empty for a real failure."""
+        stand_in, project = self._environment.stand_in, self._environment.project
+        if stand_in is None:
+            return ""
+        native = bool((watch and watch.settings.binaries) or loaded_libraries(project))
+        if not stand_in.is_for_want_of_a_gpu(error.value, native_launches=native):
+            return ""
+        own = [entry for entry in error.traceback if project.relative(entry.path)] or list(error.traceback)
+        return f"at {project.relative(own[-1].path) or own[-1].path}:{own[-1].lineno + 1}: {exception_line(error.value, 120)}"
+
+    def _why_not_run(self, report: pytest.TestReport) -> str:
+        if report.failed:
+            return "the test itself failed"
+        if hasattr(report, "wasxfail"):
+            return "the test is expected to fail"
+        reason = str(report.longrepr[2]).removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else ""
+        blind = not self._environment.gpu_arches
+        return f"skipped ({reason})" + ("; --kernelpro-target=sm_90 checks GPU code without a GPU" if blind else "")
+
+    def _run_again(self, item: pytest.Item) -> list[CallLaunches] | None:
+        settings = dataclasses.replace(item.stash[_SETTINGS], optimize=False, against=None)
+        watch = Watch(self._environment, settings, item.path)
+        try:
+            with watch.watching():
+                item.runtest()
+        except (Exception, pytest.fail.Exception):  # it cannot run twice, so the first count stands
+            return None
+        return watch.recorder.calls()

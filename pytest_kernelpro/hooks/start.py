@@ -1,0 +1,64 @@
+"""Reading the settings, and putting the plugin's parts in place."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_kernelpro import settings as configuration
+from pytest_kernelpro.diagnose.rulebook import Rulebook
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.hooks.controller import Controller
+from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
+from pytest_kernelpro.settings import Settings
+
+_FLAGS = ("update", "target", "budget", "candidate", "against", "strict", "report", "pr")
+
+
+def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
+    root, cwd = config.rootpath, config.invocation_params.dir
+    try:
+        settings = configuration.from_project(root)
+        if gate_only:
+            settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
+        else:
+            settings = _with_flags(settings, options, cwd)
+        rules = Rulebook([root / folder for folder in settings.rules], settings.ignore)
+        _check_references(settings, rules, root, cwd)
+    except ConfigError as error:
+        raise pytest.UsageError(f"kernelpro: {error}") from None
+    if settings.target:  # so that a machine with a GPU gives the same verdict as one without
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    from pytest_kernelpro.hooks.runner import Runner
+    from pytest_kernelpro.pipeline.environment import Environment
+
+    environment = Environment(root, cwd, config.inipath, settings, rules)
+    config.add_cleanup(environment.pause_tracing)
+    config.pluginmanager.register(Runner(config, environment, may_search=not gate_only), "kernelpro-runner")
+    config.pluginmanager.register(Controller(config, settings), "kernelpro-controller")
+
+
+def _with_flags(settings: Settings, options: Any, cwd: Path) -> Settings:
+    flags = {name: getattr(options, f"kernelpro_{name}", None) for name in _FLAGS}
+    if flags["report"]:  # as typed, it is from where the user stands; the setting is from the root
+        flags["report"] = cwd / flags["report"]
+    return configuration.with_flags(settings, flags)
+
+
+def _check_references(settings: Settings, rules: Rulebook, root: Path, cwd: Path) -> None:
+    """Whatever the settings name must exist, before any test has taken time."""
+    for name in settings.waive:
+        rules.find(name)
+    if settings.candidate and not (cwd / settings.candidate).is_file():
+        raise ConfigError(f"--kernelpro-candidate: {settings.candidate} is not a file")
+    if settings.against:
+        from pytest_kernelpro.publish.checkout import resolve_commit
+
+        resolve_commit(root, settings.against)
+    report = root / settings.report
+    existing = next(folder for folder in (report, *report.parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ConfigError(f"the report cannot be written to {report}: {existing} is not a writable folder")

@@ -1,0 +1,1 @@
+"""The two flows: check one test, and optimise one kernel."""

@@ -1,0 +1,182 @@
+"""Everything that a candidate must pass before its patch is suggested."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+from pytest_kernelpro import tools
+from pytest_kernelpro.errors import KernelProError, WorkerError, Wrong
+from pytest_kernelpro.gate import baseline
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
+from pytest_kernelpro.model import Comparison, Kernel, TestResult, Verification, Win
+from pytest_kernelpro.patch import make_diff, read_source
+from pytest_kernelpro.pipeline.rig import Rig
+from pytest_kernelpro.pipeline.screening import in_words
+from pytest_kernelpro.search.tree import Node
+from pytest_kernelpro.verify.race import Arm, Times, race
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.worker import sandbox
+from pytest_kernelpro.worker.client import Worker
+
+TIMED_CALLS, TIMED_SECONDS = 200, 20.0
+_FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
+_TEST_TIMEOUTS = 4
+_SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
+
+
+class NotFaster(KernelProError):
+    def __init__(self, reason: str, speedup: float) -> None:
+        super().__init__(reason)
+        self.speedup = speedup
+
+
+class Finalist:
+    """`verify()` raises the error that rejects the candidate, or returns its proof."""
+
+    def __init__(self, rig: Rig, files: Mapping[str, str]) -> None:
+        self._rig, self._files = rig, files
+        self._workers: list[Worker] = []
+        self._checked_worker = self._start("candidates", files)
+
+    def _start(self, cache: str, files: Mapping[str, str], **options: object) -> Worker:
+        self._workers.append(self._rig.worker(cache, files, **options))  # type: ignore[arg-type]
+        return self._workers[-1]
+
+    @cached_property
+    def _fresh_pair(self) -> tuple[Worker, Worker]:
+        return self._start("original", {}), self._start("candidates", self._files)
+
+    @cached_property
+    def _tester(self) -> Worker:
+        job = dataclasses.replace(self._rig.job, subject={})
+        return self._start("candidates", self._files, job=job, env={WORKER_VARIABLE: GATE_ONLY})
+
+    @cached_property
+    def _sanitized(self) -> Worker | None:
+        rig, sanitizer = self._rig, tools.find("compute-sanitizer")
+        if rig.record.device.type != "cuda" or not rig.settings.sanitizer or not sanitizer:
+            return None
+        # The caching allocator would hide the end of each tensor inside a larger block.
+        options = {"wrapper": [sanitizer, *_SANITIZER], "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}}
+        return self._start("candidates", self._files, job=dataclasses.replace(rig.job, subject={}), **options)
+
+    def verify(self, node: Node) -> Win:
+        try:
+            return self._verify(node)
+        finally:
+            self._rig.release(*self._workers)
+
+    def _verify(self, node: Node) -> Win:
+        rig = self._rig
+        if rig.starts_ahead:
+            _ = self._tester, self._sanitized, self._fresh_pair
+        checked = rig.judge.verify(self._checked_worker)
+        peaks = [rig.judge.peak_bytes(worker) for worker in (self._checked_worker, rig.original)]
+        # Nothing else may be running while it is timed, so what was started ahead is waited for first.
+        outside_checks = self._outside_checks() if rig.starts_ahead else None
+        self._time_once()
+        rig.release(self._checked_worker)
+        times, comparison = self._time_again()
+        rig.release(*self._fresh_pair)
+        sanitizer, files, kernels_after = outside_checks or self._outside_checks()
+        assert rig.record.profile
+        clock = "device" if times.on_gpu else "wall"
+        return Win(
+            candidate=node.id,
+            proposer=node.proposal.proposer,
+            idea=node.proposal.idea,
+            diff=make_diff(rig.root, files),
+            device=rig.record.profile.device,
+            comparison=comparison,
+            verification=Verification(
+                tolerance=rig.oracle.describe(),
+                error=checked.error,
+                original_error=checked.original_error,
+                inputs_tried=tuple(checked.tried),
+                inputs_dropped=checked.dropped,
+                peak_bytes=peaks[0],
+                original_peak_bytes=peaks[1],
+                isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
+                sanitizer=sanitizer,
+                timed_calls=times.rounds,
+            ),
+            against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
+            kernels_after=kernels_after,
+            old_samples_us=tuple(round(us, 3) for us in times.samples["original"][clock]),
+            new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
+        )
+
+    def _time_once(self) -> None:
+        rig = self._rig
+        for worker in self._workers:
+            if worker.job.subject:
+                worker.wait_until_ready()
+        arms = {"original": Arm(rig.original), "candidate": Arm(self._checked_worker)}
+        comparison = race(arms, rig.fresh, _FIRST_ROUNDS, _FIRST_SECONDS, rig.check_timed_call).compare(
+            "original", "candidate"
+        )
+        if comparison.speedup <= 1 + rig.settings.min_gain:
+            raise NotFaster(
+                f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
+            )
+
+    def _time_again(self) -> tuple[Times, Comparison]:
+        """In new processes. A second copy of the original shows how much two processes differ on this machine."""
+        rig = self._rig
+        original, candidate = self._fresh_pair
+        arms = {"original": Arm(original), "control": Arm(rig.original), "candidate": Arm(candidate)}
+        if rig.has_reference:
+            arms["reference"] = Arm(rig.original, Request(function="reference"))
+        for arm in (original, candidate):
+            arm.wait_until_ready()
+        times = race(arms, rig.fresh, TIMED_CALLS, TIMED_SECONDS, rig.check_timed_call)
+        noise = times.compare("original", "control")
+        needed = max(rig.settings.min_gain, 2 * (max(noise.high, 1 / noise.low) - 1))
+        yardstick = "original" if noise.speedup <= 1 else "control"
+        comparison = times.compare(yardstick, "candidate")
+        if comparison.low < 1 + needed:
+            reason = f"it is right, but in a fresh process it runs at {in_words(comparison)}"
+            raise NotFaster(f"{reason}, and a win needs {1 + needed:.2f}× at the low end", comparison.speedup)
+        if doubt := times.doubt(yardstick, "candidate"):
+            raise NotFaster(doubt, 1.0)
+        return times, comparison
+
+    def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
+        """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""
+        rig, tester = self._rig, self._tester
+        if failure := tester.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s):
+            raise Wrong(f"the test itself fails on the patched tree: {failure}")
+        files = dict(self._files)
+        # So that merging the patch does not trip the gate.
+        name = rig.watch.environment.project.relative(baseline.path_for(rig.watch.test_file))
+        if name and (rig.root / name).is_file():
+            baseline.load(tester.tree / name)
+            files[name] = read_source(tester.tree / name)
+        try:
+            tests = json.loads((tester.tree / WORKER_REPORT_FOLDER / "results.json").read_bytes())["tests"]
+            kernels = from_json(TestResult, tests[0]).kernels
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise Wrong(f"the gate left no readable result on the patched tree: {error}") from None
+        rig.release(tester)
+        return self._sanitize(), files, kernels
+
+    def _sanitize(self) -> str:
+        rig, worker = self._rig, self._sanitized
+        if worker is None:
+            why = "it is switched off" if not rig.settings.sanitizer else "it was not found"
+            return f"compute-sanitizer did not run: {why}" if rig.record.device.type == "cuda" else ""
+        try:
+            failure = worker.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
+        except WorkerError as error:
+            failure = str(error)
+        output = worker.finish()
+        rig.release(worker)
+        if report := re.search(r"=+ (Invalid .*|.*[Mm]isaligned.*)\n=+\s+(at .*)", output):
+            raise Wrong(f"compute-sanitizer reports: {report[1]} {report[2]}")
+        if failure or "ERROR SUMMARY: 0 errors" not in output:
+            said = re.findall(r"========= (.*)", output)
+            return f"compute-sanitizer could not check it: {said[0] if said else failure}"
+        return "compute-sanitizer's memcheck found no error"

@@ -1,0 +1,104 @@
+"""One call or launch that is profiled, and may be searched."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
+from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.tensors import leaves, write
+from pytest_kernelpro.measure.clock import sample_times, time_us
+from pytest_kernelpro.measure.roofline import device_name, roofline
+from pytest_kernelpro.measure.work import Work, count_work, matmul_flops_from_shapes, size_in_bytes
+from pytest_kernelpro.model import Kernel, Profile, Value
+
+_PROFILE_SECONDS = 0.1
+
+
+@dataclass
+class KernelCall:
+    name: str
+    # How a worker finds it again.
+    subject: dict[str, Any]
+    call: Call
+    # As they were before the call.
+    inputs: Inputs
+    sites: list[LaunchSite] = field(default_factory=list)
+    kernel_names: set[str] = field(default_factory=set)
+    work: Work = field(default_factory=Work)
+    samples_us: list[float] = field(default_factory=list)
+    bytes_moved: int = 0
+    flops_by_shape: int = 0
+    profile: Profile | None = None
+
+    def __post_init__(self) -> None:
+        self.device = device_of(self.inputs)
+        floating = [tensor for tensor in tensors_in(self.inputs).values() if tensor.is_floating_point()]
+        self.dtype = max(floating, key=torch.numel).dtype if floating else torch.float32
+        self.input_bits = 8 * max((tensor.element_size() for tensor in floating), default=8)
+
+    @property
+    def is_launch(self) -> bool:
+        return "launch" in self.subject
+
+    def repeat(self, around: Callable[[Callable[[], Any]], Any], function: Callable[..., Any] | None = None) -> Any:
+        """Call again on copies, so that the test's own tensors stay as they are."""
+        with self.call.using(copied(self.inputs)) as (args, kwargs):
+            return around(lambda: (function or self.call.function)(*args, **kwargs))
+
+    def count(self, on_operator: Callable[[], None]) -> None:
+        result, self.work = self.repeat(lambda run: count_work(run, on_operator))
+        tensors = [*tensors_in(self.inputs).values(), *tensors_in(leaves(result, "")).values()]
+        self.bytes_moved = size_in_bytes(tensors)
+        self.flops_by_shape = matmul_flops_from_shapes(tensors)
+
+    def time(self, changed: Sequence[str]) -> None:
+        """`changed` are the inputs that the call writes, which are put back each time."""
+        working = copied(self.inputs)
+
+        def one_time() -> float:
+            for name in changed:
+                write(working[name].detach(), self.inputs[name].detach())
+            with self.call.using(working) as (args, kwargs):
+                return time_us(lambda: self.call.function(*args, **kwargs), self.device)
+
+        one_time()
+        self.samples_us = sample_times(one_time, _PROFILE_SECONDS)
+
+    def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        return [kernel for kernel in kernels if kernel.name in self.kernel_names]
+
+    def place_on_roofline(self, kernels: Sequence[Kernel]) -> None:
+        traits = [kernel.reading.traits for kernel in self.own_kernels(kernels)]
+        has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
+        is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)
+        flops = self.work.matrix_flops or (self.flops_by_shape if is_matrix_code else 0)
+        # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
+        unknown = not flops and (has_tensor_cores or any(t.get("scalar_dot") == "matrix" for t in traits))
+        ceiling = (
+            None
+            if unknown or not self.bytes_moved
+            else roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
+        )
+        samples = tuple(round(sample, 3) for sample in self.samples_us)
+        self.profile = Profile(
+            self.name, device_name(self.device), statistics.median(samples), samples, ceiling, len(self.work.operators)
+        )
+
+    def metrics(self) -> dict[str, Value]:
+        if self.profile is None:
+            return {}
+        metrics: dict[str, Value] = {
+            "time_us": self.profile.median_us,
+            "input_bits": self.input_bits,
+            "operator_bytes": self.work.operator_bytes,
+            "bytes_moved": self.bytes_moved,
+        }
+        return metrics | ({"floor_us": self.profile.roofline.floor_us} if self.profile.roofline else {})
+
+    @property
+    def bottleneck(self) -> str | None:
+        return self.profile.roofline.bottleneck if self.profile and self.profile.roofline else None

@@ -1,0 +1,102 @@
+"""The workers, the judge and the clocks for one kernel: all that a candidate is measured with."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from pytest_kernelpro.capture.call import Inputs, tensors_in
+from pytest_kernelpro.capture.inspection import Inspection
+from pytest_kernelpro.pipeline.kernel_call import KernelCall
+from pytest_kernelpro.pipeline.watch import Watch, uses_tf32
+from pytest_kernelpro.verify.judge import Judge, is_large
+from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable
+from pytest_kernelpro.verify.race import TimedCallCheck
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.tolerance import Policy
+from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.worker import sandbox
+from pytest_kernelpro.worker.client import Job, Worker
+
+# With this many cores, a process can start while another is being timed without disturbing it.
+_MANY_CORES = 8
+
+
+class Rig:
+    """A context manager: on leaving it, no worker and no scratch file is left."""
+
+    def __init__(self, test_id: str, watch: Watch, record: KernelCall, inspection: Inspection) -> None:
+        self.watch, self.record, self.settings = watch, record, watch.settings
+        environment = watch.environment
+        self.root = environment.project.root
+        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch)
+        self.large = is_large(record.inputs)
+        self.starts_ahead = len(os.sched_getaffinity(0)) >= _MANY_CORES and not self.large
+        self._opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in inspection.kernels)
+        self._policy = Policy.of(self.settings, uses_tf32=uses_tf32(inspection))
+        self._workers: list[Worker] = []
+        shapes = {
+            name: list(t.shape)
+            for name, t in tensors_in(record.inputs).items()
+            if not name.startswith(("buffer", "variable"))
+        }
+        isolation = sandbox.choose(self.settings.isolation)
+        self.job = Job(
+            root=self.root,
+            test_id=test_id,
+            ini_file=environment.ini_file,
+            cwd=environment.cwd,
+            subject=record.subject,
+            shapes=shapes,
+            leave_out=(environment.report_folder.resolve(),),
+            scratch=Path(tempfile.mkdtemp(prefix="kernelpro-")).resolve(),
+            isolation=isolation,
+            timeout_s=self.settings.candidate_timeout + 20 * (record.profile.median_us if record.profile else 0) / 1e6,
+        )
+
+    def __enter__(self) -> "Rig":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        for worker in self._workers:
+            worker.close()
+        shutil.rmtree(self.job.scratch, ignore_errors=True)
+
+    def worker(
+        self, cache: str, files: Mapping[str, str] | None = None, job: Job | None = None, **options: Any
+    ) -> Worker:
+        """With `files`, it starts on the test at once."""
+        self._workers.append(Worker(job or self.job, cache, **options))
+        return self._workers[-1] if files is None else self._workers[-1].load(files)
+
+    def release(self, *workers: Worker | None) -> None:
+        for worker in workers:
+            if worker in self._workers:
+                self._workers.remove(worker)
+                worker.close()
+
+    def set_up(self) -> None:
+        """Raises NotChecked if the original gives nothing to judge candidates by."""
+        self.original = self.worker("original", {})
+        self.has_reference = self.settings.reference is not None and not self.record.is_launch
+        self.oracle = Oracle(
+            self.original, self.hidden, self._policy, has_reference=self.has_reference, opaque=self._opaque
+        )
+        self.judge = Judge(self.oracle)
+        self.judge.prepare()
+        self.fresh, typical = self._fresh_inputs()
+        self.check_timed_call = TimedCallCheck(self.oracle, typical)
+
+    def _fresh_inputs(self) -> tuple[Callable[[], Inputs], Answer]:
+        """The most varied way of making new inputs that the original accepts."""
+        for make in (self.hidden.refreshed, self.hidden.rescaled):
+            try:
+                return make, self.oracle.answer(make(), Request())
+            except Unusable:
+                continue
+        return lambda: self.hidden.base, self.oracle.answer(self.hidden.base, Request())

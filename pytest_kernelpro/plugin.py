@@ -1,0 +1,60 @@
+"""The pytest entry point. Without --kernelpro it declares options and a fixture, and imports nothing heavy."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_kernelpro.keys import CALL_HANDLER, GATE_ONLY, WORKER_VARIABLE
+
+# Each of these makes no sense without --kernelpro, and so implies it.
+_SWITCHES = ("", "_update", "_target", "_candidate", "_against", "_strict", "_pr")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("kernelpro", "kernel profiling, gating and optimisation").addoption
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--kernelpro", **switch, help="profile, diagnose, check and gate marked kernels; search where optimize=True")
+    add("--kernelpro-update", **switch, help="record or accept the baseline in __kernelpro__/")
+    add("--kernelpro-target", action="append", metavar="ARCH", help="with no GPU, compile for this one, such as sm_90")
+    add("--kernelpro-budget", type=float, metavar="SECONDS", help="search time for each kernel; 0 turns the search off")
+    add("--kernelpro-candidate", metavar="FILE", help="judge this unified diff as the only candidate")
+    add("--kernelpro-against", metavar="REF", help="time this tree and that commit, and block a proven slowdown")
+    add("--kernelpro-strict", **switch, help="fail a marked test unless it was compared with its baseline in full")
+    add("--kernelpro-pr", **switch, help="open or update a pull request for each verified patch")
+    add("--kernelpro-report", metavar="DIR", help="where the report goes (default: reports/kernelpro)")
+
+
+def _start(config: pytest.Config, options: Any) -> None:
+    worker = os.environ.get(WORKER_VARIABLE)
+    wanted = worker == GATE_ONLY if worker else any(getattr(options, f"kernelpro{name}", None) for name in _SWITCHES)
+    if wanted and not config.pluginmanager.has_plugin("kernelpro-controller"):
+        from pytest_kernelpro.hooks.start import start
+
+        start(config, options, gate_only=bool(worker))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may already ask for the GPU, so the hooks go in before the first is imported."""
+    _start(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "kernelpro(**options): gate this test's kernels under --kernelpro")
+    _start(config, config.option)  # for xdist's workers, and a plugin that is loaded from a conftest
+
+
+@pytest.fixture
+def kernelpro(request: pytest.FixtureRequest) -> Callable[..., Any]:
+    """`kernelpro(fn, *args, **kwargs)` returns fn's result. Under --kernelpro it also profiles and checks the call."""
+    stash = request.config.stash
+
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if CALL_HANDLER in stash:
+            return stash[CALL_HANDLER](function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,86 @@
+"""Turns a chain of PyTorch operators into fused kernels, by having Inductor compile the function."""
+
+import ast
+from collections.abc import Callable
+
+from pytest_kernelpro.metrics import is_gpu
+from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.source_edits import Edits, parse
+from pytest_kernelpro.search.tree import Node, Proposal, Tree
+
+# More than this comes from a Python loop, which torch.compile would unroll for minutes.
+MAX_OPERATORS = 300
+_FUSE = ("fuse its {count} operators with torch.compile", "@torch.compile")
+_TUNE = (
+    "fuse with torch.compile, and have Inductor tune each kernel's blocks",
+    '@torch.compile(options={"coordinate_descent_tuning": True})',
+)
+_TEMPLATES = (
+    "fuse with torch.compile, epilogues into the matrix products too",
+    '@torch.compile(mode="max-autotune-no-cudagraphs")',
+)
+
+
+class Fusion:
+    name, concurrency = "fusion", 0
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._function = self._find_function()
+        self._steps = [_FUSE]
+        if is_gpu(problem.arch):
+            roofline = problem.profile.roofline
+            self._steps += [_TUNE, _TEMPLATES] if roofline and roofline.flops else [_TUNE]
+
+    @property
+    def obstacle(self) -> str:
+        """Why it has nothing to offer, if so."""
+        operators = self._problem.profile.operators or 0
+        if not self._problem.is_plain_pytorch:
+            return "it is not plain PyTorch code"
+        if not 2 <= operators <= MAX_OPERATORS:
+            return f"it runs {operators} operators, and fusion takes 2 to {MAX_OPERATORS}"
+        return "" if self._function else "it is not a `def` in one of its sources"
+
+    def _find_function(self) -> ast.FunctionDef | None:
+        path, line = self._problem.definition or ("", 0)
+        if path not in self._problem.sources:
+            return None
+        functions = (node for node in ast.walk(parse(self._problem.sources[path])) if isinstance(node, ast.FunctionDef))
+        return next((f for f in functions if line in (f.lineno, *(d.lineno for d in f.decorator_list))), None)
+
+    def _next_step(self, node: Node) -> int | None:
+        """Plain fusion grows from the original, and its refinements from that."""
+        step = node.proposal.state.get("step") if node.proposal.proposer == self.name else None
+        open_steps = (
+            [0] if node.parent is None else range(1, len(self._steps)) if step == 0 and node.evaluation.works else []
+        )
+        taken = [child.proposal.state.get("step") for child in node.children if child.proposal.proposer == self.name]
+        return next((step for step in open_steps if step not in taken), None)
+
+    def offers(self, node: Node) -> bool:
+        return not self.obstacle and self._next_step(node) is not None
+
+    def begin(self, node: Node, tree: Tree) -> Callable[[], Proposal]:
+        step = self._next_step(node)
+        assert step is not None and self._function and self._problem.definition
+        idea, decorator = self._steps[step]
+        path = self._problem.definition[0]
+        edits = Edits(self._problem.sources[path])
+        _import_torch(edits, self._function)
+        # Innermost, so that staticmethod and the like still wrap it.
+        edits.insert_at_line(self._function.lineno, [edits.indent_of(self._function) + decorator])
+        diff = make_diff(self._problem.root, {path: edits.result()})
+        return lambda: Proposal(self.name, idea.format(count=self._problem.profile.operators), diff, {"step": step})
+
+
+def _import_torch(edits: Edits, function: ast.FunctionDef) -> None:
+    body = [statement for statement in parse(edits.original).body if statement.lineno <= function.lineno]
+    names = [alias for statement in body if isinstance(statement, ast.Import) for alias in statement.names]
+    if any((alias.asname or alias.name.partition(".")[0]) == "torch" for alias in names):
+        return
+    code = [s for s in body if not isinstance(s, ast.Expr) and getattr(s, "module", "") != "__future__"]
+    first = next((statement for statement in code if "torch" in ast.unparse(statement).partition("\n")[0]), code[0])
+    is_import = isinstance(first, ast.Import | ast.ImportFrom)
+    edits.insert_before(first if is_import else code[0], ["import torch"] if is_import else ["import torch", "", ""])

@@ -1,0 +1,64 @@
+"""Small edits to Python source that leave the rest of the file exactly as it is."""
+
+import ast
+from dataclasses import dataclass, field
+
+from pytest_kernelpro.patch import split_lines, with_line_ends_of
+
+_BOM = "\ufeff"
+
+
+def parse(text: str) -> ast.Module:
+    return ast.parse(text.removeprefix(_BOM))
+
+
+@dataclass
+class Edits:
+    original: str
+    _changes: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._lines = split_lines(self.original.removeprefix(_BOM))
+        self._starts = [len(self.original) - len(self.original.removeprefix(_BOM))]
+        for line in self._lines:
+            self._starts.append(self._starts[-1] + len(line))
+
+    def _offset(self, line: int, column: int) -> int:
+        """Python counts columns in bytes of UTF-8."""
+        return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+
+    def _span(self, node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno or 0, node.end_col_offset or 0)
+
+    def text_of(self, node: ast.expr) -> str:
+        return self.original[slice(*self._span(node))]
+
+    def indent_of(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
+        line = self._lines[node.lineno - 1]
+        return line[: len(line) - len(line.lstrip())]
+
+    def replace(self, node: ast.expr, text: str) -> None:
+        self._changes.append((*self._span(node), text))
+
+    def append_item(self, last: ast.expr | ast.keyword, text: str) -> None:
+        """After the last argument or element; on a line of its own if that one has."""
+        alone = len(self.indent_of(last)) == last.col_offset
+        end = self._span(last)[1]
+        self._changes.append((end, end, f",\n{self.indent_of(last)}{text}" if alone else f", {text}"))
+
+    def insert_before(self, statement: ast.stmt, lines: list[str], *, above_comments: bool = False) -> None:
+        first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+        while above_comments and first > 1 and self._lines[first - 2].lstrip().startswith("#"):
+            first -= 1
+        self.insert_at_line(first, [self.indent_of(statement) + line for line in lines])
+
+    def insert_at_line(self, number: int, lines: list[str]) -> None:
+        start = self._starts[number - 1]
+        self._changes.append((start, start, "".join(f"{line}\n" for line in lines)))
+
+    def result(self) -> str:
+        text = self.original
+        # From the end, so that earlier offsets stay right; changes at one place keep the order that they were made in.
+        for start, end, new in sorted(self._changes, key=lambda change: change[:2])[::-1]:
+            text = text[:start] + with_line_ends_of(self.original, new) + text[end:]
+        return text

@@ -1,0 +1,163 @@
+"""Which constants of a Triton kernel are tile sizes, and which settings are worth trying."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+Config = dict[str, int]
+
+DEFAULTS = {"num_warps": 4, "num_stages": 3}
+# Rows, columns, depth in bytes, warps, stages: the shapes that keep tensor cores fed, best guess first.
+_MATMUL_SHAPES = (
+    (128, 256, 128, 8, 3),
+    (128, 128, 128, 4, 4),
+    (256, 128, 128, 8, 4),
+    (128, 128, 64, 4, 4),
+    (64, 128, 128, 4, 4),
+    (64, 64, 128, 4, 4),
+)
+_ELEMENTS_PER_THREAD = (8, 16, 4)
+_LARGEST_TILE_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    tiles: tuple[str, ...]
+    # Of a matrix product's accumulator and loop, where they can be told.
+    rows_columns_depth: tuple[str, str, str] | None
+    has_dot: bool
+    has_loop: bool
+    fully_masked: bool
+
+
+def _called(node: ast.AST) -> str:
+    if not isinstance(node, ast.Call):
+        return ""
+    return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
+
+
+def _names(nodes: list[ast.expr]) -> list[str]:
+    return [node.id for node in nodes if isinstance(node, ast.Name)]
+
+
+def anatomy_of(source: str, constants: Mapping[str, object]) -> Anatomy:
+    """A tile size spans a block and also steps from one block to the next.
+
+    A constant that only spans one, such as a block that must cover a whole row, is no free choice.
+    """
+    nodes = list(ast.walk(ast.parse(source)))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    spans = {name for call in calls if _called(call) == "arange" for name in _names(call.args)}
+    spans |= {
+        name
+        for call in calls
+        for word in call.keywords
+        if word.arg == "block_shape"
+        for name in _names(getattr(word.value, "elts", []))
+    }
+    loops = [node.iter for node in nodes if isinstance(node, ast.For) and isinstance(node.iter, ast.Call)]
+    loop_steps = [name for loop in loops for name in _names(loop.args[2:3])]
+    loop_steps += [
+        name
+        for loop in loops
+        for c in ast.walk(loop)
+        if isinstance(c, ast.Call) and _called(c) == "cdiv"
+        for name in _names(c.args[1:])
+    ]
+    program_steps = {
+        name
+        for node in nodes
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        for side, other in ((node.left, node.right), (node.right, node.left))
+        if "pid" in ast.unparse(other) or "program_id" in ast.unparse(other) or _is_program_index(other, nodes)
+        for name in _names([side])
+    }
+    tiles = tuple(name for name in constants if name in spans and name in (*loop_steps, *program_steps))
+    shapes = (_names(getattr(call.args[0], "elts", [])) for call in calls if _called(call) == "zeros" and call.args)
+    accumulator = next((shape for shape in shapes if len(shape) == 2 and set(shape) <= set(tiles)), [])
+    depth = [name for name in loop_steps if name in tiles and name not in accumulator]
+    has_dot = any(_called(call) in ("dot", "dot_scaled") for call in calls)
+    accesses = [call for call in calls if _called(call) in ("load", "store")]
+    return Anatomy(
+        tiles,
+        (accumulator[0], accumulator[1], depth[0]) if has_dot and accumulator and depth else None,
+        has_dot,
+        has_loop=bool(loops),
+        fully_masked=all(_is_masked(call) for call in accesses),
+    )
+
+
+def _is_program_index(node: ast.expr, nodes: list[ast.AST]) -> bool:
+    assignments = (
+        other for other in nodes if isinstance(other, ast.Assign) and "program_id" in ast.unparse(other.value)
+    )
+    return isinstance(node, ast.Name) and any(
+        node.id in ast.unparse(a.targets[0]).strip("()").split(", ") for a in assignments
+    )
+
+
+def _is_masked(access: ast.Call) -> bool:
+    positional = 2 if _called(access) == "load" else 3
+    return len(access.args) >= positional or any(word.arg in ("mask", "boundary_check") for word in access.keywords)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The settings of one launch that may be tried."""
+
+    anatomy: Anatomy
+    start: Config
+    element_bytes: int
+    shared_bytes: int
+    largest_tile: Mapping[str, int]
+
+    def first_guesses(self) -> Iterator[Config]:
+        """Good tiles lie several steps from bad ones, with worse ones between, so begin from what is known to work."""
+        roles, tiles = self.anatomy.rows_columns_depth, [name for name in self.anatomy.tiles if name in self.start]
+        if roles and set(roles) <= self.start.keys():
+            for rows, columns, depth_bytes, warps, stages in _MATMUL_SHAPES:
+                sizes = dict(zip(roles, (rows, columns, depth_bytes // self.element_bytes), strict=True))
+                yield self.start | sizes | {"num_warps": warps, "num_stages": stages}
+        elif self.anatomy.has_dot:
+            for sizes_in_order, warps in (((128, 64), 8), ((64, 64), 4), ((128, 128), 8)):
+                yield (
+                    self.start | dict(zip(tiles, sizes_in_order, strict=False)) | {"num_warps": warps, "num_stages": 3}
+                )
+        elif len(tiles) == 1:
+            for warps in (4, 8):
+                for elements in _ELEMENTS_PER_THREAD:
+                    yield self.start | {tiles[0]: 32 * warps * elements, "num_warps": warps}
+        elif tiles:
+            for size in (64, 32, 128):
+                yield self.start | dict.fromkeys(tiles, size) | {"num_warps": 8 if size > 64 else 4}
+        else:
+            yield from (self.start | {"num_warps": warps} for warps in (4, 8, 16, 2))
+
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        tiles = [name for name in self.anatomy.tiles if name in config]
+        if self.anatomy.has_loop:
+            yield config | {"num_stages": config["num_stages"] + 1}
+        for name in (*tiles, "num_warps"):
+            yield config | {name: config[name] * 2}
+        for name in tiles:
+            yield config | {name: config[name] * 2, "num_warps": config["num_warps"] * 2}
+        for name in (*tiles, "num_warps"):
+            yield config | {name: config[name] // 2}
+        if self.anatomy.has_loop:
+            yield config | {"num_stages": config["num_stages"] - 1}
+
+    def allows(self, config: Config) -> bool:
+        """False for what cannot compile or is sure to spill, which would only cost a compile to find out."""
+        tiles = {name: config[name] for name in self.anatomy.tiles if name in config}
+        smallest, threads = 16 if self.anatomy.has_dot else 1, 32 * config["num_warps"]
+        if not (1 <= config["num_warps"] <= 32 and 1 <= config["num_stages"] <= 6) or config == self.start:
+            return False
+        if any(
+            not smallest <= size <= self.largest_tile.get(name, _LARGEST_TILE_ELEMENTS) for name, size in tiles.items()
+        ):
+            return False
+        if (roles := self.anatomy.rows_columns_depth) and set(roles) <= tiles.keys():
+            rows, columns, depth = (tiles[role] for role in roles)
+            staged = (rows + columns) * depth * self.element_bytes * config["num_stages"]
+            return rows * columns <= min(128 * threads, 128 * 256) and staged <= self.shared_bytes
+        return max(tiles.values(), default=1) <= 64 * threads

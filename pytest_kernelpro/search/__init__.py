@@ -1,0 +1,1 @@
+"""The tree search. It knows only proposers and an evaluator."""
