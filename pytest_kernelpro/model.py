@@ -91,6 +91,15 @@ class Roofline:
 
 
 @dataclass(frozen=True)
+class Span:
+    """One launch on a GPU, or one operator on a CPU, from the start of its call."""
+
+    name: str
+    start_us: float
+    duration_us: float
+
+
+@dataclass(frozen=True)
 class Profile:
     name: str
     device: str
@@ -98,6 +107,7 @@ class Profile:
     samples_us: tuple[float, ...]
     roofline: Roofline | None = None
     operators: int | None = None
+    timeline: tuple[Span, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,9 @@ class Win:
     device: str
     comparison: Comparison
     verification: Verification
+    # In these the old side is the reference, and the original under torch.compile.
     against_reference: Comparison | None = None
+    against_compile: Comparison | None = None
     kernels_after: tuple[Kernel, ...] = ()
     # Times of single calls, for the report's plot.
     old_samples_us: tuple[float, ...] = ()
