@@ -61,7 +61,8 @@ class Controller:
             if baseline.merge_into(test_file, updates):
                 self._lines.append(f"baseline written: {self._shown(baseline.path_for(test_file))} (commit it)")
         folder = self._config.rootpath / settings.report
-        results = files.write_report(folder, [self._results[name] for name in sorted(self._results)], settings.target)
+        results = [self._results[name] for name in sorted(self._results)]
+        results = files.write_report(folder, results, settings.target, self._config.rootpath)
         self._results = {result.id: result for result in results}
         self._lines.append(f"report: {self._shown(folder / 'index.html')}")
         if settings.candidate and not any(result.candidates for result in results):

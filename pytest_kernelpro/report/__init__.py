@@ -1,1 +1,1 @@
-"""Terminal, JSON and HTML output."""
+"""Terminal, JSON, HTML and Markdown output."""

@@ -11,6 +11,7 @@ from pytest_kernelpro import __version__
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import RESULTS_FORMAT, Search, TestResult
+from pytest_kernelpro.report.redaction import without_secrets
 from pytest_kernelpro.storage import locked, write_atomically
 
 
@@ -20,10 +21,14 @@ def slug(test_id: str, kernel: str) -> str:
     return f"{readable}-{hashlib.sha256(f'{test_id} {kernel}'.encode(errors='replace')).hexdigest()[:8]}"
 
 
-def write_report(folder: Path, results: Sequence[TestResult], targets: Sequence[str]) -> list[TestResult]:
-    """The results, with each win naming its patch file."""
+def write_report(
+    folder: Path, results: Sequence[TestResult], targets: Sequence[str], root: Path | None = None
+) -> list[TestResult]:
+    """The results as written: without secrets, and with each win naming its patch file."""
     from pytest_kernelpro.report.html import render
 
+    results = without_secrets(results)
+    shown = folder.relative_to(root) if root and folder.is_relative_to(root) else folder
     with locked(folder):
         results = [
             dataclasses.replace(
@@ -33,7 +38,7 @@ def write_report(folder: Path, results: Sequence[TestResult], targets: Sequence[
         ]
         document = {"format": RESULTS_FORMAT, "version": __version__, "targets": list(targets), "tests": list(results)}
         write_atomically(folder / "results.json", json.dumps(document, default=vars) + "\n")
-        write_atomically(folder / "index.html", render(results, targets))
+        write_atomically(folder / "index.html", render(results, targets, shown.as_posix()))
     return results
 
 

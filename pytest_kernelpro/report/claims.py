@@ -1,0 +1,128 @@
+"""What may be said of a result, in plain text, so that the report and a pull request never disagree."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_kernelpro.model import Candidate, Comparison, TestResult, Win
+from pytest_kernelpro.wording import counted, duration
+
+Tone = Literal["bad", "warn", "good", "plain"]
+NOT_MEASURED = "not measured"
+_AUTHORS = {
+    "tuner": "the tuner (no model)",
+    "fusion": "the one-line torch.compile patch (no model, no new kernel)",
+    "given": "given with --kernelpro-candidate",
+    "command": "model-written, through an external command",
+    "agent": "model-written, by a coding agent",
+}
+
+
+@dataclass(frozen=True)
+class Label:
+    text: str
+    tone: Tone
+
+
+def author(proposer: str) -> str:
+    if proposer.startswith("claude:"):
+        return f"model-written, by {proposer.removeprefix('claude:')}"
+    return _AUTHORS.get(proposer, proposer)
+
+
+def interval(comparison: Comparison) -> str:
+    return f"{comparison.speedup:.2f}× (99% interval {comparison.low:.2f} to {comparison.high:.2f})"
+
+
+def size(count: float) -> str:
+    for unit, bytes_in_unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= bytes_in_unit:
+            return f"{count / bytes_in_unit:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def wins(result: TestResult) -> list[Win]:
+    return [search.win for search in result.searches if search.win]
+
+
+def status(result: TestResult) -> Label:
+    if result.blocked_by:
+        return Label("blocked", "bad")
+    if not result.passed:
+        return Label("failed", "bad")
+    return Label(result.outcome.replace("-", " "), "good" if result.outcome == "checked" else "warn")
+
+
+def verdict(results: Sequence[TestResult]) -> Label:
+    """The run in one line. Only a run in which every test met its baseline is called clean."""
+    tests = counted(len(results), "test")
+    if not results:
+        return Label("Nothing was checked", "warn")
+    if blocked := sum(bool(result.blocked_by) for result in results):
+        return Label(f"{blocked} of {tests} blocked", "bad")
+    if failed := sum(not result.passed for result in results):
+        return Label(f"{failed} of {tests} failed", "bad")
+    if unchecked := sum(result.outcome != "checked" for result in results):
+        return Label(f"Nothing blocked; {unchecked} of {tests} not fully checked", "warn")
+    return Label(f"No regression in {tests}", "good")
+
+
+def candidate_status(candidate: Candidate) -> Label:
+    if candidate.verified:
+        return Label("verified", "good")
+    if candidate.outcome == "faster":
+        return Label("screened only", "warn")
+    return Label(candidate.outcome.replace("-", " "), "plain" if candidate.outcome == "not-faster" else "bad")
+
+
+def timings(win: Win) -> list[tuple[str, str, str]]:
+    """Each version, its median time, and the patch's speed against it."""
+    rivals = [("Original", win.comparison), ("Original under torch.compile", win.against_compile)]
+    rivals += [("Reference", win.against_reference)] if win.against_reference else []
+    rows = [(name, duration(c.old_us), interval(c)) if c else (name, NOT_MEASURED, "") for name, c in rivals]
+    return [*rows, ("With the patch", duration(win.comparison.new_us), "")]
+
+
+def proof(win: Win) -> list[tuple[str, str]]:
+    checks = win.verification
+    rows = [
+        ("Author", author(win.proposer)),
+        ("Measured on", f"{win.device}, {counted(win.comparison.pairs, 'pair')} of calls"),
+        ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
+        ("Tolerance", checks.tolerance),
+        ("Peak memory", f"{size(checks.peak_bytes)}; the original's is {size(checks.original_peak_bytes)}"),
+        ("Sanitizer", checks.sanitizer),
+        ("Isolation", checks.isolation),
+    ]
+    return [(name, text) for name, text in rows if text]
+
+
+def check_command(test_id: str, patch_file: str) -> str:
+    test = f"./{test_id}" if test_id.startswith(("-", "@")) else test_id  # pytest would read these as options
+    return shlex.join(["pytest", "--kernelpro", f"--kernelpro-candidate={patch_file}", test])
+
+
+def gaps_in_proof(win: Win) -> Iterator[str]:
+    if win.against_compile is None:
+        yield "The patch was not timed against torch.compile."
+    yield f"Its speed was measured only at the test's sizes, on {win.device}."
+    yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())
+
+
+def gaps(result: TestResult, targets: Sequence[str]) -> Iterator[str]:
+    """What a reader might assume was checked, and was not."""
+    yield from (f"{result.outcome.replace('-', ' ').capitalize()}: {reason}" for reason in result.reasons)
+    if targets:
+        yield f"Compiled for {', '.join(targets)} with no GPU: results and times were not checked."
+    elif not result.profiles:
+        yield "Nothing was timed. Times and rooflines come from calls through the kernelpro fixture."
+    if not result.kernels:
+        yield "No machine code of the original was read." if wins(result) else "No machine code was read."
+    for profile in result.profiles:
+        if not profile.roofline:
+            yield f"{profile.name}: the roofline was {NOT_MEASURED}."
+        if not profile.timeline:
+            yield f"{profile.name}: the timeline was {NOT_MEASURED}."
+    for win in wins(result):
+        yield from gaps_in_proof(win)

@@ -1,0 +1,107 @@
+"""Results rearranged for the HTML report: table rows, bars, the search tree and the diff."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_kernelpro.model import Candidate, Kernel, Profile, Span, TestResult
+from pytest_kernelpro.report import claims
+
+_MOST_OPCODES = 12
+
+
+@dataclass(frozen=True)
+class Row:
+    """One test in the overview."""
+
+    result: TestResult
+    status: claims.Label
+    urgency: int
+    kernels: list[str]
+    codes: list[str]
+    time_us: float | None
+    roofline_share: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A kernel's machine code, beside what the patch made of it."""
+
+    before: Kernel | None
+    after: Kernel | None
+
+    @property
+    def sides(self) -> list[tuple[str, Kernel]]:
+        return [(style, kernel) for style, kernel in (("before", self.before), ("after", self.after)) if kernel]
+
+    @property
+    def traits(self) -> list[str]:
+        return list(dict.fromkeys(name for _, kernel in self.sides for name in kernel.reading.traits))
+
+    @property
+    def opcodes(self) -> list[tuple[str, int]]:
+        """The commonest on either side, each with its larger count."""
+        most: dict[str, int] = {}
+        for _, kernel in self.sides:
+            for opcode, count in kernel.reading.instruction_mix.items():
+                most[opcode] = max(count, most.get(opcode, 1))
+        return sorted(most.items(), key=lambda item: -item[1])[:_MOST_OPCODES]
+
+
+def row(result: TestResult) -> Row:
+    status = claims.status(result)
+    speedup = max((win.comparison.speedup for win in claims.wins(result)), default=None)
+    slowest = max(result.profiles, key=lambda profile: profile.median_us, default=None)
+    roof = slowest.roofline if slowest and slowest.median_us else None
+    names = [*(profile.name for profile in result.profiles), *(kernel.name for kernel in result.kernels)]
+    return Row(
+        result,
+        status,
+        urgency=0 if status.tone == "bad" else 1 if speedup else 2 if status.tone == "warn" else 3,
+        kernels=list(dict.fromkeys([*names, *(call.name for call in result.calls)])),
+        codes=list(dict.fromkeys([*result.blocked_by, *(finding.code for finding in result.findings)])),
+        time_us=slowest.median_us if slowest else None,
+        roofline_share=roof.floor_us / slowest.median_us if slowest and roof else None,
+        speedup=speedup,
+    )
+
+
+def mixes(result: TestResult) -> list[Mix]:
+    after = [kernel for win in claims.wins(result) for kernel in win.kernels_after]
+    pairs = []
+    for kernel in result.kernels:
+        twin = next((other for other in after if (other.name, other.arch) == (kernel.name, kernel.arch)), None)
+        if twin:
+            after.remove(twin)
+        pairs.append(Mix(kernel, twin))
+    return pairs + [Mix(None, kernel) for kernel in after]
+
+
+def timeline(profile: Profile) -> tuple[float, list[tuple[str, float, list[Span]]]]:
+    """The call's length, and one lane for each name, with its total time."""
+    lanes: dict[str, list[Span]] = {}
+    for span in profile.timeline:
+        lanes.setdefault(span.name, []).append(span)
+    length = max(span.start_us + span.duration_us for span in profile.timeline)
+    return length, [(name, sum(span.duration_us for span in spans), spans) for name, spans in lanes.items()]
+
+
+def tree(candidates: Sequence[Candidate]) -> Iterator[tuple[int, Candidate]]:
+    """Depth first, each with its depth."""
+    known = {candidate.id for candidate in candidates}
+    children: dict[int, list[Candidate]] = {}
+    for candidate in candidates:
+        parent = candidate.parent if candidate.parent in known and candidate.parent < candidate.id else 0
+        children.setdefault(parent, []).append(candidate)
+    waiting = [(1, candidate) for candidate in reversed(children.pop(0, []))]
+    while waiting:
+        depth, candidate = waiting.pop()
+        yield depth, candidate
+        waiting += [(depth + 1, child) for child in reversed(children.pop(candidate.id, []))]
+
+
+def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
+    """Each line with its CSS class."""
+    for line in diff.removesuffix("\n").split("\n"):
+        is_header = line.startswith(("--- ", "+++ ", "@@"))
+        yield "hunk" if is_header else {"+": "added", "-": "removed"}.get(line[:1], "context"), line.rstrip("\r")
