@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from pytest_kernelpro.wording import unknown_name
 
 TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-PROPOSERS = ("tuner", "fusion", "claude")
+PROPOSERS = ("tuner", "fusion", "claude", "command")
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,28 @@ class Settings:
     rules: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     model: str = "claude-opus-5-6"
+    provider: str = "anthropic"
+    effort: str = "high"
+    price: tuple[float, float] | None = None
+    command: tuple[str, ...] = ()
+    parallel_requests: int = 3
+    run_budget: float | None = None
+    run_max_candidates: int | None = None
+    run_max_tokens: int | None = None
+    run_max_dollars: float | None = None
+    ask: int = 0
+    tell: bool = False
     isolation: str = "auto"
+    max_open_prs: int = 5
 
     strict: bool = False
     budget: float | None = None
     max_candidates: int = 40
+    max_tokens: int = 1_000_000
+    max_dollars: float | None = None
+    search: str = "tree"
+    feedback: str = "diagnoses"
+    language: str = "any"
     candidate_timeout: float = 90.0
     min_gain: float = 0.03
     slowdown_threshold: float = 0.05
@@ -123,6 +141,12 @@ def _targets(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(normalise_target(part) for item in items for part in str(item).split(",")))
 
 
+def _price(value: object) -> tuple[float, float]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise _expected("[input, output], in dollars for a million tokens", value)
+    return _positive(value[0]), _positive(value[1])
+
+
 def _callable(value: object) -> object:
     if not callable(value):
         raise _expected("a callable", value)
@@ -146,6 +170,11 @@ _SHARED: Readers = {
     "strict": _flag,
     "budget": _number,
     "max_candidates": _count,
+    "max_tokens": _count,
+    "max_dollars": _positive,
+    "search": lambda value: _choice("search", ("tree", "greedy"), value),
+    "feedback": lambda value: _choice("feedback", ("diagnoses", "raw", "none"), value),
+    "language": lambda value: _choice("language", ("any", "triton", "cuda", "cute", "cpp"), value),
     "candidate_timeout": _positive,
     "min_gain": _fraction,
     "slowdown_threshold": _fraction,
@@ -162,9 +191,19 @@ FILE_SETTINGS: Readers = _SHARED | {
     "rules": _texts,
     "ignore": _texts,
     "model": _text,
+    "provider": lambda value: _choice("provider", ("anthropic", "bedrock", "vertex"), value),
+    "effort": lambda value: _choice("effort", ("none", "low", "medium", "high", "xhigh", "max"), value),
+    "price": _price,
+    "command": lambda value: tuple(shlex.split(_text(value))) if isinstance(value, str) else _texts(value),
+    "parallel_requests": _count,
+    "run_budget": _positive,
+    "run_max_candidates": _count,
+    "run_max_tokens": _count,
+    "run_max_dollars": _positive,
+    "max_open_prs": _count,
     "isolation": lambda value: _choice("isolation", ("auto", "bubblewrap", "process"), value),
 }
-FLAGS: Readers = FILE_SETTINGS | {"update": _flag, "pr": _flag, "candidate": _text, "against": _text}
+FLAGS: Readers = FILE_SETTINGS | {"update": _flag, "pr": _flag, "ask": _count, "tell": _flag, "candidate": _text, "against": _text}
 MARKER_OPTIONS: Readers = _SHARED | {
     "kernels": _texts,
     "binaries": _texts,
@@ -189,7 +228,10 @@ def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind
             raise ConfigError(f"{where}: {kind} '{written}': {error}") from None
     if "waive" in changes:
         changes["waive"] = {**base.waive, **changes["waive"]}
-    return dataclasses.replace(base, **changes)
+    settings = dataclasses.replace(base, **changes)
+    if (settings.max_dollars or settings.run_max_dollars) and not settings.price:
+        raise ConfigError(f"{where}: a limit in dollars needs the setting price = [input, output], for a million tokens")
+    return settings
 
 
 def from_project(root: Path) -> Settings:

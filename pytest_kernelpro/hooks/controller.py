@@ -1,5 +1,6 @@
 """Gathering the tests' results, and writing what comes of them. Under xdist only the controller writes."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
 from pytest_kernelpro.hooks.message import Message
+from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.publish import actions
 from pytest_kernelpro.report import files, terminal
 from pytest_kernelpro.settings import Settings
 
@@ -20,6 +23,7 @@ class Controller:
         self._updates: dict[Path, baseline.Baseline] = {}
         self._lines: list[str] = []
         self._errors: list[str] = []
+        self._annotations: list[str] = []
 
     @property
     def _writes(self) -> bool:
@@ -33,7 +37,7 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not self._writes or (message := Message.take_from(report)) is None:
             return
-        del report.kernelpro  # type: ignore[attr-defined]
+        del report.kernelpro
         if message.usage_error:
             self._errors = [message.usage_error]
             return
@@ -67,10 +71,31 @@ class Controller:
         self._lines.append(f"report: {self._shown(folder / 'index.html')}")
         if settings.candidate and not any(result.candidates for result in results):
             self._lines.append(
-                f"{settings.candidate} was NOT judged: no passing test with the fixture or optimize=True has it among its sources"
+                f"{settings.candidate} was NOT judged: "
+                "no passing test with the fixture or optimize=True has it among its sources"
             )
         if not results and settings.strict and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if os.environ.get(WORKER_VARIABLE):  # the gate on a candidate's tree is not this job's verdict
+            return
+        if actions.is_running():
+            self._annotations = actions.annotations(results, self._config.rootpath)
+        if problem := actions.write_step_summary(results, settings.target):
+            self._lines.append(problem)
+        # A blocked test keeps its own exit status.
+        if settings.pr and not self._open_pull_requests(results, folder) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _open_pull_requests(self, results: list[TestResult], folder: Path) -> bool:
+        """Whether nothing failed."""
+        from pytest_kernelpro.publish.pull_requests import Outcome, publish
+
+        try:
+            outcomes = list(publish(results, self._config.rootpath, self._shown(folder), self._settings.max_open_prs))
+        except ConfigError as error:
+            outcomes = [Outcome(str(error), failed=True)]
+        self._lines += [f"ERROR: kernelpro: {outcome.text}" if outcome.failed else outcome.text for outcome in outcomes]
+        return not any(outcome.failed for outcome in outcomes)
 
     def _shown(self, path: Path) -> Path:
         cwd = self._config.invocation_params.dir
@@ -82,9 +107,10 @@ class Controller:
         terminalreporter.section("kernelpro")
         folder = self._shown(self._config.rootpath / self._settings.report)
         verbose = self._config.option.verbose > 0
-        for line in terminal.summary(list(self._results.values()), folder, verbose=verbose) if self._lines else ():
-            terminalreporter.line(line)
-        for line in self._lines:
+        summary = terminal.summary(list(self._results.values()), folder, verbose=verbose) if self._lines else ()
+        for line in (*summary, *self._lines):
+            terminalreporter.line(actions.as_log_text(line) if actions.is_running() else line)
+        for line in self._annotations:
             terminalreporter.line(line)
         for error in self._errors:
             terminalreporter.line(f"ERROR: kernelpro: {error}", red=True)

@@ -1,5 +1,6 @@
 """Other commits in temporary worktrees, so that the user's checkout, index and branch never change."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,12 +35,30 @@ def resolve_commit(root: Path, ref: str) -> str:
 
 
 @contextmanager
+def _outside_any_hook() -> Iterator[None]:
+    """In a git hook these point at the user's index and branch, which a worktree's commands would then write to."""
+    hidden = {name: os.environ.pop(name) for name in ("GIT_INDEX_FILE", "GIT_DIR") if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@contextmanager
 def checked_out(root: Path, ref: str) -> Iterator[Path]:
     """The folder that stands for `root` at that commit."""
     commit = resolve_commit(root, ref)
-    with open_repository(root) as repository, tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch:
+    with (
+        _outside_any_hook(),
+        open_repository(root) as repository,
+        tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch,
+    ):
         worktree = Path(scratch, "worktree")
-        repository.git(c="core.hooksPath=/dev/null").worktree("add", "--detach", str(worktree), commit)
+        status, _, complaint = repository.git(c="core.hooksPath=/dev/null").worktree(
+            "add", "--detach", str(worktree), commit, with_extended_output=True, with_exceptions=False
+        )
+        if status:
+            raise ConfigError(f"git could not check out '{ref}' in a temporary worktree: {complaint}")
         try:
             yield worktree / root.resolve().relative_to(Path(str(repository.working_tree_dir)).resolve())
         finally:
