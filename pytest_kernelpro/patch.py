@@ -49,13 +49,13 @@ def make_diff(root: Path, files: Mapping[str, str]) -> str:
     return "".join(lines)
 
 
-def apply_diff(root: Path, diff: str) -> dict[str, str]:
-    """The new text of each file that the diff changes. Nothing is written."""
+def apply_diff(root: Path, diff: str, texts: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The new text of each file that the diff changes. `texts` stand in for files on disk; nothing is written."""
     files = {}
     for name, hunks in _parse(diff).items():
         if not (root / name).is_file():
             raise PatchError(f"the diff changes {name}, which is not a file in {root}")
-        files[name] = _apply_hunks(name, read_source(root / name), hunks)
+        files[name] = _apply_hunks(name, texts[name] if texts and name in texts else read_source(root / name), hunks)
     return files
 
 

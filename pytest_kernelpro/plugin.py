@@ -9,7 +9,7 @@ import pytest
 from pytest_kernelpro.keys import CALL_HANDLER, GATE_ONLY, WORKER_VARIABLE
 
 # Each of these makes no sense without --kernelpro, and so implies it.
-_SWITCHES = ("", "_update", "_target", "_candidate", "_against", "_strict", "_pr")
+_SWITCHES = ("", "_update", "_target", "_candidate", "_against", "_strict", "_pr", "_ask", "_tell")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,6 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kernelpro-against", metavar="REF", help="time this tree and that commit, and block a proven slowdown")
     add("--kernelpro-strict", **switch, help="fail a marked test unless it was compared with its baseline in full")
     add("--kernelpro-pr", **switch, help="open or update a pull request for each verified patch")
+    add("--kernelpro-ask", type=int, metavar="N", help="write N prompts a kernel, as `kernelpro ask` does")
+    add("--kernelpro-tell", **switch, help="judge the replies to those prompts, as `kernelpro tell` does")
     add("--kernelpro-report", metavar="DIR", help="where the report goes (default: reports/kernelpro)")
 
 

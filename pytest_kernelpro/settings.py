@@ -203,7 +203,14 @@ FILE_SETTINGS: Readers = _SHARED | {
     "max_open_prs": _count,
     "isolation": lambda value: _choice("isolation", ("auto", "bubblewrap", "process"), value),
 }
-FLAGS: Readers = FILE_SETTINGS | {"update": _flag, "pr": _flag, "ask": _count, "tell": _flag, "candidate": _text, "against": _text}
+FLAGS: Readers = FILE_SETTINGS | {
+    "update": _flag,
+    "pr": _flag,
+    "ask": _count,
+    "tell": _flag,
+    "candidate": _text,
+    "against": _text,
+}
 MARKER_OPTIONS: Readers = _SHARED | {
     "kernels": _texts,
     "binaries": _texts,
@@ -230,7 +237,9 @@ def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind
         changes["waive"] = {**base.waive, **changes["waive"]}
     settings = dataclasses.replace(base, **changes)
     if (settings.max_dollars or settings.run_max_dollars) and not settings.price:
-        raise ConfigError(f"{where}: a limit in dollars needs the setting price = [input, output], for a million tokens")
+        raise ConfigError(
+            f"{where}: a limit in dollars needs the setting price = [input, output], for a million tokens"
+        )
     return settings
 
 

@@ -57,7 +57,9 @@ class Call:
         # A tensor that is passed twice is one input, so that it is still one tensor in every later call.
         self._first_name: dict[int, str] = {}
         for name, value in (held | arguments).items():
-            if (is_plain(value) and self._first_name.setdefault(id(value), name) == name) or isinstance(value, bool | int | float):
+            if (is_plain(value) and self._first_name.setdefault(id(value), name) == name) or isinstance(
+                value, bool | int | float
+            ):
                 self.inputs[name] = value
         self._held = {name: tensor for name, tensor in tensors_in(self.inputs).items() if not is_argument(name)}
 
@@ -92,6 +94,10 @@ class Call:
         """Inside `using`: the tensors whose gradients the call defines."""
         tensors = {name: self._held.get(name, tensor) for name, tensor in tensors_in(inputs).items()}
         return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+
+    def let_go(self) -> None:
+        """No more calls will be made, so the test's tensors need not be kept alive."""
+        self.inputs, self._held, self._args, self._kwargs = {}, {}, (), {}
 
     def forget_values(self) -> None:
         """Free the test's own arguments, in a process that will only ever call with others."""

@@ -12,6 +12,9 @@ from pytest_kernelpro.errors import NotChecked
 
 Event = Literal["launch", "graph", "sync", "transfer"]
 
+# Given the event, and for a launch its symbol and its grid and block sizes.
+Listener = Callable[[Event, str, tuple[int, ...]], None]
+
 _DRIVER_API, _RESOURCE, _MODULE_LOADED = 1, 3, 6
 _ON_ENTRY = 0
 _MULTIPLE_SUBSCRIBERS = 39
@@ -86,14 +89,21 @@ def launched_by_vendor_library() -> bool:
     return bool(_VENDOR_LIBRARY.search(caller))
 
 
+def _grid_of(call: _ApiCall) -> tuple[int, ...]:
+    """The sizes follow the function's handle, or with cuLaunchKernelEx begin its configuration."""
+    configured = b"KernelEx" in call.function
+    address = ctypes.c_void_p.from_address(call.parameters).value if configured else call.parameters + 8
+    return tuple((ctypes.c_uint * 6).from_address(address)) if address else ()
+
+
 class Tracer:
     """Keeps every cubin that is loaded while subscribed, and reports driver calls while `listen`ing."""
 
     def __init__(self) -> None:
-        self._cupti = _load_library()
+        self.library = _load_library()
         self._callback = _Callback(self._on_callback)
         self._subscriber = ctypes.c_void_p()
-        self._listener: Callable[[Event, str], None] | None = None
+        self._listener: Listener | None = None
         self._cubins: list[bytes] = []
         self._found: dict[str, tuple[int, bytes | None]] = {}
         self._events = self._find_event_ids()
@@ -102,7 +112,7 @@ class Tracer:
         events = {}
         name = ctypes.c_char_p()
         for callback_id in range(1, _LAST_CALLBACK_ID):
-            if self._cupti.cuptiGetCallbackName(_DRIVER_API, callback_id, ctypes.byref(name)) == 0 and name.value:
+            if self.library.cuptiGetCallbackName(_DRIVER_API, callback_id, ctypes.byref(name)) == 0 and name.value:
                 stem = name.value.decode().split("_")[0]
                 for event, pattern in _EVENTS.items():
                     if re.fullmatch(pattern, stem):
@@ -112,8 +122,8 @@ class Tracer:
     def subscribe(self) -> None:
         if self._subscriber:
             return
-        status = self._cupti.cuptiSubscribe(ctypes.byref(self._subscriber), self._callback, None)
-        status = status or self._cupti.cuptiEnableCallback(1, self._subscriber, _RESOURCE, _MODULE_LOADED)
+        status = self.library.cuptiSubscribe(ctypes.byref(self._subscriber), self._callback, None)
+        status = status or self.library.cuptiEnableCallback(1, self._subscriber, _RESOURCE, _MODULE_LOADED)
         if status:
             self.unsubscribe()
             cause = "another profiler holds it" if status == _MULTIPLE_SUBSCRIBERS else f"error {status}"
@@ -121,19 +131,19 @@ class Tracer:
 
     def unsubscribe(self) -> None:
         if self._subscriber:
-            self._cupti.cuptiUnsubscribe(self._subscriber)
+            self.library.cuptiUnsubscribe(self._subscriber)
         self._subscriber = ctypes.c_void_p()
 
     @property
     def subscribed(self) -> bool:
         return bool(self._subscriber)
 
-    def listen(self, listener: Callable[[Event, str], None] | None) -> None:
-        """Call `listener(event, symbol)` on the thread that makes each driver call; None stops that."""
+    def listen(self, listener: Listener | None) -> None:
+        """Call the listener on the thread that makes each driver call; None stops that."""
         self._listener = listener
         if self._subscriber:
             for callback_id in self._events:
-                self._cupti.cuptiEnableCallback(int(listener is not None), self._subscriber, _DRIVER_API, callback_id)
+                self.library.cuptiEnableCallback(int(listener is not None), self._subscriber, _DRIVER_API, callback_id)
 
     def cubin_of(self, symbol: str) -> bytes | None:
         """The last loaded cubin that defines the kernel."""
@@ -152,4 +162,5 @@ class Tracer:
         event = self._events[callback_id]
         # A launch is reported on exit, when lazy loading has brought its module in.
         if self._listener is not None and (call.site == _ON_ENTRY) != (event == "launch"):
-            self._listener(event, (call.symbol or b"").decode() if event == "launch" else "")
+            launch = ((call.symbol or b"").decode(), _grid_of(call)) if event == "launch" else ("", ())
+            self._listener(event, *launch)

@@ -37,8 +37,8 @@ def code_of(function: Callable[..., Any] | None) -> CodeType | None:
         if isinstance(target, functools.partial):
             target = target.func
         elif inspect.ismethod(target):
-            owner = target.__self__
-            target = owner.forward if target.__name__ == "apply" and isinstance(owner, type) else target.__func__
+            is_autograd = target.__name__ == "apply" and isinstance(target.__self__, type)
+            target = getattr(target.__self__, "forward", None) if is_autograd else target.__func__
         elif hasattr(target, "__wrapped__"):
             target = target.__wrapped__
         elif inspect.isfunction(target):

@@ -36,6 +36,7 @@ class Tally:
 
     name: str
     arch: str
+    grids: list[tuple[int, ...]] = field(default_factory=list)
     places: dict[str, list[Location | None]] = field(default_factory=lambda: {key: [] for key in _TRAIT_OF.values()})
 
 
@@ -164,12 +165,13 @@ class Recorder(triton_adapter.Listener):
         if str(library) not in self._seen[self.in_scope] and self._caller():
             self._seen[self.in_scope][str(library)] = Sighting("kernel", "inductor", platform.machine(), library)
 
-    def _on_driver_call(self, event: cupti.Event, symbol: str) -> None:
+    def _on_driver_call(self, event: cupti.Event, symbol: str, grid: tuple[int, ...]) -> None:
         caller = self._caller()
         if caller is None or self._tracer is None:
             return
         if tally := self._scope or self._tally_of(caller.entry):
             tally.places[_TRAIT_OF[event]].append(caller.location)
+            tally.grids.append(grid)
         seen = self._seen[self.in_scope]
         if (
             event == "launch"
@@ -190,3 +192,8 @@ class Recorder(triton_adapter.Listener):
             self._tallies[False].append(Tally(entry.f_code.co_qualname, self._arch))
         self._entry = entry
         return None if entry is None else self._tallies[False][-1]
+
+
+def report_cpu_code(library: Path) -> None:
+    if isinstance(recorder := triton_adapter.state.listener, Recorder):
+        recorder.compiled_cpu_code_ran(library)

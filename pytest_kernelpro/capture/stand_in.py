@@ -5,14 +5,14 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_kernelpro.capture import torch_adapter, triton_adapter
+from pytest_kernelpro.capture import shortcuts, torch_adapter, triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.stand_in_cuda import answer_as, is_cuda, is_torch_itself
@@ -24,6 +24,8 @@ _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 _READS = ("item", "__bool__", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__", "__contains__")
 _VALUE_SHAPED = ("nonzero", "unique", "masked_select", "bincount", "repeat_interleave")
 _HEALTHY = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "isfinite": True, "isclose": True}
+_DIFFERENCES = ("sub", "__sub__", "eq", "__eq__", "ne", "__ne__")
+_CHECK_NAME = re.compile(r"assert|check|close|compare|verify")
 _NUMPY_CHECKS = ("assert_allclose", "assert_array_equal", "assert_almost_equal", "assert_array_almost_equal")
 _NEEDS_A_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA (error|driver)|not implemented for|libcuda"
@@ -53,6 +55,13 @@ def _on_gpu(tensor: torch.Tensor) -> bool:
     return hasattr(_storage(tensor), _MARK)
 
 
+def _zeroed(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() >= shortcuts.LARGE_ELEMENTS and tensor.layout == torch.strided:
+        return shortcuts.blank_like(tensor).requires_grad_(tensor.requires_grad)
+    tensor.detach().zero_()
+    return tensor
+
+
 class StandInGpu(TorchFunctionMode):
     def __init__(self, targets: tuple[str, ...], project: Project) -> None:
         super().__init__()
@@ -77,6 +86,19 @@ class StandInGpu(TorchFunctionMode):
         when_imported("numpy", lambda: self._let_through(sys.modules["numpy"], "allclose", "array_equal"))
         when_imported("numpy.testing", lambda: self._let_through(sys.modules["numpy.testing"], *_NUMPY_CHECKS))
         self.__enter__()
+
+    def sparing(self) -> AbstractContextManager[Any]:
+        """Inside it, large computations on the pretended GPU are left out where their values cannot matter."""
+        return torch_adapter.operator_mode(self._operate)
+
+    def _operate(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch_adapter.without_function_modes():
+            if self.gpu_used and shortcuts.is_large(operator, args):
+                self.values_unknown = True
+                if (result := shortcuts.left_out(operator, args, kwargs)) is not None:
+                    return result
+                self.values_read = True
+            return operator(*args, **kwargs)
 
     def is_for_want_of_a_gpu(self, error: BaseException, *, native_launches: bool) -> bool:
         """Whether a test that ended with this error might have passed on a GPU."""
@@ -145,7 +167,7 @@ class StandInGpu(TorchFunctionMode):
             result = result.clone()
         if on_gpu if wanted is None else wanted:
             if name in _ALLOCATIONS:  # so that every run sees the same garbage
-                result.detach().zero_()
+                result = _zeroed(result)
             self._mark_new(result, args)
         return result
 
@@ -170,8 +192,24 @@ class StandInGpu(TorchFunctionMode):
             self._mark_new(result, ())
         return result
 
+    def _as_if_equal(self, name: str, args: tuple[Any, ...], caller: FrameType) -> torch.Tensor | None:
+        """A test's own `assert_close` starts from the difference of two tensors of one shape."""
+        pair = list(_tensors(args[:2]))
+        is_check = _CHECK_NAME.search(caller.f_code.co_name) and not caller.f_code.co_name.startswith("test")
+        if (
+            not is_check
+            or len(pair) < 2
+            or pair[0].shape != pair[1].shape
+            or self._project.role(caller.f_code.co_filename) != "test"
+        ):
+            return None
+        finite = pair[0].detach().nan_to_num() if pair[0].is_floating_point() else pair[0]
+        return getattr(torch, name.strip("_"))(finite, finite)  # type: ignore[no-any-return]
+
     def _unjudged(self, name: str, args: tuple[Any, ...], caller: FrameType) -> Any:
         """The answer that lets a check of unknown values pass, or None if this is no check."""
+        if name in _DIFFERENCES:
+            return self._as_if_equal(name, args, caller)
         if name not in ("allclose", "equal", "__bool__", "item", *_HEALTHY) or not args:
             return None
         truth = passing_truth(caller)
@@ -180,7 +218,7 @@ class StandInGpu(TorchFunctionMode):
             return truth is not False if in_test or truth is not None else None
         if name in _HEALTHY:
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in _tensors(args[:2])))
-            return torch.full(shape, _HEALTHY[name]) if in_test else None
+            return torch.tensor(_HEALTHY[name]).expand(shape) if in_test else None
         if args[0].numel() != 1:
             return None
         if name == "__bool__" or args[0].dtype == torch.bool:

@@ -44,6 +44,10 @@ def _mode_class(hide_from_dynamo: bool) -> type:
     return OperatorMode
 
 
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
 def operator_name(operator: Any) -> str:
     return str(getattr(getattr(operator, "overloadpacket", operator), "__name__", ""))
 
@@ -115,7 +119,7 @@ def on_compiled_cpu_code(report: Callable[[Path], None]) -> None:
                 report(library)
             return run(graph, *args, **kwargs)
 
-        CompiledFxGraph.__call__ = report_then_run  # type: ignore[method-assign]
+        CompiledFxGraph.__call__ = report_then_run  # type: ignore[method-assign, assignment]
 
     when_imported("torch._inductor.output_code", install)
 

@@ -20,7 +20,7 @@ def _checks(file: str) -> dict[int, bool]:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return {}
-    passing = {}
+    passing: dict[int, bool] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and not node.orelse and _fails(node.body[-1])):
             truth = isinstance(node, ast.Assert) != _is_negated(node.test)

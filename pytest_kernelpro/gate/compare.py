@@ -87,7 +87,7 @@ class Gate:
     def _compare_kernel(self, recorded: Recorded, builds: list[Kernel], result: GateResult) -> None:
         name, readings = builds[0].name, [build.reading for build in builds]
         result.compared += 1
-        # Every recorded form must live on in some build. And unless builds were added, none may be worse than all forms.
+        # Every recorded form must live on in some build. Unless builds were added, none may be worse than all forms.
         lost = [(form, readings) for form in recorded.forms]
         if len(builds) <= recorded.builds:
             lost += [

@@ -11,6 +11,9 @@ from pytest_kernelpro.gate.baseline import Entry
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import TestResult
 
+# In an xdist worker's output: results whose searches ran after the last test.
+LATE_RESULTS = "kernelpro_late_results"
+
 
 @dataclass(frozen=True)
 class Message:

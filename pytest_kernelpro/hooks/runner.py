@@ -1,6 +1,9 @@
 """The hooks around each marked test."""
 
 import dataclasses
+import json
+import shutil
+import sys
 import traceback
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -15,13 +18,16 @@ from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks.benchmark_adapter import wants_times
-from pytest_kernelpro.hooks.message import Message
+from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.model import CallLaunches, TestResult
+from pytest_kernelpro.pipeline.allowance import Allowance
 from pytest_kernelpro.pipeline.check import Check
 from pytest_kernelpro.pipeline.conclude import conclude, with_verdict
 from pytest_kernelpro.pipeline.environment import Environment
+from pytest_kernelpro.pipeline.searches import Searches
 from pytest_kernelpro.pipeline.watch import Watch
+from pytest_kernelpro.proposers.claude import is_configured
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
 from pytest_kernelpro.wording import exception_line
@@ -35,14 +41,47 @@ class Runner:
         self._load_baseline = cache(baseline.load)
         self._finished: Watch | None = None
         self._usage_error = ""
+        self._line_is_live = False
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
+        workers = getattr(config, "workerinput", {}).get("workercount", 1)
+        self._searches = Searches(Allowance.of(environment.settings, workers))
         environment.say = self._say
 
+    def pytest_report_header(self) -> list[str]:
+        settings = self._environment.settings
+        if settings.budget == 0 or settings.candidate or settings.target or not is_configured(settings):
+            return []
+        return [
+            f"kernelpro: the sources of kernels marked optimize=True are sent to {settings.model} ({settings.provider})"
+        ]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        outcome = yield
+        late = [json.dumps(dataclasses.asdict(result)) for result in self._searches.run_waiting()]
+        self._clear_live_line()
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[LATE_RESULTS] = late
+        elif late:
+            self._config.pluginmanager.get_plugin("kernelpro-controller").replace_results(late)  # type: ignore[union-attr]
+        return outcome
+
     def _say(self, line: str) -> None:
-        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+        """On a terminal one line that changes; in a log, a line each."""
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        text = "".join(filter(str.isprintable, f"kernelpro: {line}"))
+        if reporter and sys.stdout.isatty():
             reporter.ensure_newline()
-            reporter.write_line(f"kernelpro: {line}")
+            reporter.write(f"\x1b[K{text[: shutil.get_terminal_size().columns - 1]}\r", flush=True)
+            self._line_is_live = True
+        elif reporter:
+            reporter.write_line(text)
+
+    def _clear_live_line(self) -> None:
+        if self._line_is_live and (reporter := self._config.pluginmanager.get_plugin("terminalreporter")):
+            reporter.write("\x1b[K")
+        self._line_is_live = False
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -118,13 +157,13 @@ class Runner:
         error: pytest.ExceptionInfo[BaseException] | None,
         watch: Watch | None,
     ) -> None:
-        settings, entries = item.stash[_SETTINGS], {}
+        settings, check = item.stash[_SETTINGS], None
         stopped = self._why_it_stopped(error, watch) if report.failed and error else ""
         if watch and (report.passed or stopped):
             report.outcome, report.longrepr = "passed", None
             recorded = self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
             check = Check(item.nodeid, watch, recorded, stopped, lambda: self._run_again(item))
-            result, entries = self._conclude(check), check.entries
+            result = self._conclude(check)
         elif stopped:
             report.outcome, report.longrepr = (
                 "skipped",
@@ -137,6 +176,9 @@ class Runner:
             )
         if not hasattr(report, "wasxfail"):
             result = with_verdict(result, settings, self._environment.rules)
+        if check and check.is_done and self._may_search:
+            result = self._searches.add(result, check)
+            self._clear_live_line()
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
@@ -145,15 +187,16 @@ class Runner:
         plain = params and {
             name: value if isinstance(value, int | float | str) else repr(value) for name, value in params.items()
         }
-        Message(result, str(item.path), entries if records else {}, plain).attach_to(report)
+        Message(result, str(item.path), check.entries if check and records else {}, plain).attach_to(report)
 
     def _conclude(self, check: Check) -> TestResult:
         try:
-            return conclude(check, lambda: self._other_commit, may_search=self._may_search)
+            return conclude(check, lambda: self._other_commit)
         except Exception as error:  # a fault of the plugin's must neither end the whole run nor pass as a check
             where = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"kernelpro itself failed at {Path(where.filename).name}:{where.lineno}: {exception_line(error)}"
             check.entries.clear()
+            check.is_done = False
             return TestResult(check.test_id, "not-checked", reasons=(reason,), findings=tuple(check.watch.findings))
 
     @cached_property
@@ -173,7 +216,8 @@ class Runner:
         if not stand_in.is_for_want_of_a_gpu(error.value, native_launches=native):
             return ""
         own = [entry for entry in error.traceback if project.relative(entry.path)] or list(error.traceback)
-        return f"at {project.relative(own[-1].path) or own[-1].path}:{own[-1].lineno + 1}: {exception_line(error.value, 120)}"
+        place = f"{project.relative(own[-1].path) or own[-1].path}:{own[-1].lineno + 1}"
+        return f"at {place}: {exception_line(error.value, 120)}"
 
     def _why_not_run(self, report: pytest.TestReport) -> str:
         if report.failed:

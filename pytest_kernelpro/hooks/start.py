@@ -14,7 +14,7 @@ from pytest_kernelpro.hooks.controller import Controller
 from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
 from pytest_kernelpro.settings import Settings
 
-_FLAGS = ("update", "target", "budget", "candidate", "against", "strict", "report", "pr")
+_FLAGS = ("update", "target", "budget", "candidate", "against", "strict", "report", "pr", "ask", "tell")
 
 
 def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:

@@ -1,6 +1,7 @@
 """Opening built files: which architecture they are for, and which kernels and cubins they hold."""
 
 import functools
+import hashlib
 import io
 import re
 import struct
@@ -15,6 +16,7 @@ from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
 
 _CUDA_ENTRY = 0x10
+_LIBRARY_BYTES = 512 << 10
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _FATBIN_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 _COMPILER_STAMPS = {
@@ -54,6 +56,20 @@ def cubin_arch(cubin: bytes) -> str:
 def compilers_of(code: bytes | Path) -> dict[str, str]:
     data = code.read_bytes() if isinstance(code, Path) else code
     return {name: match[1].decode() for name, stamp in _COMPILER_STAMPS.items() if (match := re.search(stamp, data))}
+
+
+def code_digest(code: bytes | Path) -> str:
+    """Of the instructions and their constants, without names and line tables."""
+    return _code_digest(code.read_bytes() if isinstance(code, Path) else code)
+
+
+@functools.lru_cache(maxsize=32)
+def _code_digest(data: bytes) -> str:
+    if len(data) > _LIBRARY_BYTES:  # not built from the candidate's text, and slow to take apart
+        return hashlib.sha256(data).hexdigest()
+    with _opened(data, "compiled code") as elf:
+        sections = (s for s in elf.iter_sections() if s.name.startswith((".text", ".rodata", ".nv.constant")))
+        return hashlib.sha256(b"".join(section.data() for section in sections)).hexdigest()
 
 
 def runs_on(built_for: str, target: str) -> bool:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.tensors import is_plain, leaves, without_broadcast
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -23,7 +25,7 @@ def size_in_bytes(values: Iterable[Any]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
-def count_work(run: Callable[[], Any], on_operator: Callable[[], None] = lambda: None) -> tuple[Any, Work]:
+def count_work(run: Callable[[], T], on_operator: Callable[[], None] = lambda: None) -> tuple[T, Work]:
     work = Work()
 
     def count(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.gate.baseline import Entry, Recorded, entry_of
 from pytest_kernelpro.gate.compare import Gate, GateResult
-from pytest_kernelpro.metrics import is_gpu
+from pytest_kernelpro.metrics import MEASURED, is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
 from pytest_kernelpro.pipeline.environment import CPU_ARCH
 from pytest_kernelpro.pipeline.watch import Watch
@@ -37,23 +37,24 @@ class Check:
     launches_when_warm: Callable[[], list[CallLaunches] | None] = lambda: None
     # By architecture: what --kernelpro-update records.
     entries: dict[str, Entry] = field(default_factory=dict)
+    is_done: bool = False
 
     def run(self) -> TestResult:
         watch, rules = self.watch, self.watch.environment.rules
         gaps = self._compile_unreached() if self.stopped else []
         watch.profile_launches()
         self.inspection = inspection = watch.inspect()
-        self._calls = watch.recorder.calls()
+        self.calls = watch.recorder.calls()
         gaps += [*watch.recorder.gaps, *inspection.gaps, *self._blind_spots()]
         for record in watch.calls:
             record.place_on_roofline(inspection.kernels)
 
         gates = self._gate()
         if not watch.used_fixture and any(
-            f.subject in {c.name for c in self._calls} for g in gates.values() for f in g.findings
+            f.subject in {c.name for c in self.calls} for g in gates.values() for f in g.findings
         ):
             # A first call may fill caches that an earlier test had filled when the baseline was recorded.
-            self._calls = self.launches_when_warm() or self._calls
+            self.calls = self.launches_when_warm() or self.calls
             gates = self._gate()
         regressions = [finding for gate in gates.values() for finding in gate.findings]
         gaps += [gap for gate in gates.values() for gap in gate.gaps]
@@ -69,6 +70,7 @@ class Check:
         findings = ranked(rules.waived([*failures, *advice], watch.settings.waive))
         outcome, reasons = self._outcome(gates, gaps, bool(regressions))
         self._record(gates)
+        self.is_done = True
         if (stand_in := watch.environment.stand_in) and stand_in.gpu_used:
             notes.append(f"compiled for {', '.join(stand_in.targets)} and not run: results were not checked")
         return TestResult(
@@ -81,7 +83,7 @@ class Check:
             else tuple(dict.fromkeys(i for g in gates.values() for i in g.improvements)),
             findings=tuple(findings),
             kernels=tuple(inspection.kernels),
-            calls=tuple(self._calls),
+            calls=tuple(self.calls),
             profiles=tuple(record.profile for record in watch.calls if record.profile),
         )
 
@@ -110,9 +112,12 @@ class Check:
             spots.append("what torch.compile generates can only be checked on the device itself")
         return spots + list(filter(None, (triton_adapter.state.problem, environment.tracer_problem)))
 
+    def _arches_seen(self) -> list[str]:
+        return [*(kernel.arch for kernel in self.inspection.kernels), *(call.arch for call in self.calls)]
+
     def _arches(self) -> list[str]:
         """Those that this run has seen code for, or that it would have."""
-        seen = [item.arch for item in (*self.inspection.kernels, *self._calls)]
+        seen = self._arches_seen()
         expected = [arch for arch in self.baseline if arch in (*self.watch.environment.gpu_arches, CPU_ARCH)]
         # A test that picks its device has an entry for each, and runs on only one.
         return list(dict.fromkeys([*seen, *(arch for arch in expected if is_gpu(arch) or not any(map(is_gpu, seen)))]))
@@ -122,7 +127,7 @@ class Check:
             arch: Gate(self.watch.environment.rules, arch, self._excuse, self._alternatives(arch)).compare(
                 self.baseline[arch],
                 [kernel for kernel in self.inspection.kernels if kernel.arch == arch],
-                [call for call in self._calls if call.arch == arch],
+                [call for call in self.calls if call.arch == arch],
                 self._toolchain(arch),
             )
             for arch in self._arches()
@@ -176,7 +181,7 @@ class Check:
                 (Subject.of(kernel.name, kernel.arch, kernel.reading, origin=kernel.origin, **measured), record)
             )
         for record in records:
-            reading = next((call.reading for call in self._calls if call.name == record.name), Reading({}))
+            reading = next((call.reading for call in self.calls if call.name == record.name), Reading({}))
             subjects.append(
                 (
                     Subject.of(record.name, self.watch.environment.arch_of(record.device), reading, **record.metrics()),
@@ -185,14 +190,18 @@ class Check:
             )
         profiled = {record.name for record in records}
         subjects += [
-            (Subject.of(call.name, call.arch, call.reading), None) for call in self._calls if call.name not in profiled
+            (Subject.of(call.name, call.arch, call.reading), None) for call in self.calls if call.name not in profiled
         ]
-        return [(subject, record and record.bottleneck) for subject, record in subjects]
+        return [(subject, record.bottleneck if record else None) for subject, record in subjects]
 
     def advice(self) -> list[Finding]:
         rules = self.watch.environment.rules
         found = [finding for subject, bottleneck in self.subjects() for finding in rules.advice(subject, bottleneck)]
-        return list({(finding.code, finding.message): finding for finding in reversed(found)}.values())
+        # A rule that needs only the call's measurements fires for each of its kernels too.
+        whole = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= set(MEASURED)}
+        profiled = {record.name for record in self.watch.calls}
+        kept = (finding for finding in found if finding.code not in whole or finding.subject in profiled)
+        return list({(finding.code, finding.message): finding for finding in kept}.values())
 
     def _unmet_expectations(self, gaps: list[str]) -> list[Finding]:
         rules, findings = self.watch.environment.rules, []
@@ -207,7 +216,7 @@ class Check:
         return findings
 
     def _outcome(self, gates: dict[str, GateResult], gaps: list[str], regressed: bool) -> tuple[TestOutcome, list[str]]:
-        seen = {item.arch for item in (*self.inspection.kernels, *self._calls)}
+        seen = set(self._arches_seen())
         if not seen and not regressed:
             no_gpu = "it launched no Triton kernel, and others need a GPU, or binaries= with their built file"
             stand_in = self.watch.environment.stand_in
@@ -230,7 +239,7 @@ class Check:
         for arch in self._arches():
             old = self.baseline.get(arch, Entry())
             kernels = [kernel for kernel in self.inspection.kernels if kernel.arch == arch]
-            entry = entry_of(kernels, [call for call in self._calls if call.arch == arch], self._toolchain(arch))
+            entry = entry_of(kernels, [call for call in self.calls if call.arch == arch], self._toolchain(arch))
             unseen = {name: old.kernels[name] for name in gates[arch].out_of_sight} if arch in gates else old.kernels
             blind = is_gpu(arch) and (environment.stand_in or environment.tracer_problem)
             self.entries[arch] = dataclasses.replace(

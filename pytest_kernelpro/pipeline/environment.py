@@ -10,7 +10,7 @@ import torch
 from pytest_kernelpro.capture import cupti, torch_adapter, triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.recorder import Recorder
+from pytest_kernelpro.capture.recorder import report_cpu_code
 from pytest_kernelpro.capture.stand_in import StandInGpu
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import NotChecked
@@ -37,7 +37,7 @@ class Environment:
             self.resume_tracing()
             torch_adapter.before_profiling(self.pause_tracing)
         when_imported("triton", lambda: triton_adapter.install(settings.target))
-        torch_adapter.on_compiled_cpu_code(_report_cpu_code)
+        torch_adapter.on_compiled_cpu_code(report_cpu_code)
 
     def resume_tracing(self) -> None:
         try:
@@ -68,8 +68,3 @@ class Environment:
     @property
     def report_folder(self) -> Path:
         return self.project.root / self.settings.report
-
-
-def _report_cpu_code(library: Path) -> None:
-    if isinstance(recorder := triton_adapter.state.listener, Recorder):
-        recorder.compiled_cpu_code_ran(library)

@@ -1,5 +1,6 @@
 """Everything that a candidate must pass before its patch is suggested."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -63,13 +64,14 @@ class Finalist:
         options = {"wrapper": [sanitizer, *_SANITIZER], "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}}
         return self._start("candidates", self._files, job=dataclasses.replace(rig.job, subject={}), **options)
 
-    def verify(self, node: Node) -> Win:
+    def verify(self, node: Node, *, against_compile: bool) -> Win:
         try:
-            return self._verify(node)
+            self._rig.set_up()
+            return self._verify(node, against_compile)
         finally:
             self._rig.release(*self._workers)
 
-    def _verify(self, node: Node) -> Win:
+    def _verify(self, node: Node, against_compile: bool) -> Win:
         rig = self._rig
         if rig.starts_ahead:
             _ = self._tester, self._sanitized, self._fresh_pair
@@ -79,7 +81,7 @@ class Finalist:
         outside_checks = self._outside_checks() if rig.starts_ahead else None
         self._time_once()
         rig.release(self._checked_worker)
-        times, comparison = self._time_again()
+        times, comparison = self._time_again(against_compile)
         rig.release(*self._fresh_pair)
         sanitizer, files, kernels_after = outside_checks or self._outside_checks()
         assert rig.record.profile
@@ -104,6 +106,7 @@ class Finalist:
                 timed_calls=times.rounds,
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
+            against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
             kernels_after=kernels_after,
             old_samples_us=tuple(round(us, 3) for us in times.samples["original"][clock]),
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
@@ -123,13 +126,17 @@ class Finalist:
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
 
-    def _time_again(self) -> tuple[Times, Comparison]:
+    def _time_again(self, against_compile: bool) -> tuple[Times, Comparison]:
         """In new processes. A second copy of the original shows how much two processes differ on this machine."""
         rig = self._rig
         original, candidate = self._fresh_pair
         arms = {"original": Arm(original), "control": Arm(rig.original), "candidate": Arm(candidate)}
         if rig.has_reference:
             arms["reference"] = Arm(rig.original, Request(function="reference"))
+        if against_compile:
+            with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
+                rig.original.run(rig.hidden.base, Request(function="compiled"))
+                arms["compiled"] = Arm(rig.original, Request(function="compiled"))
         for arm in (original, candidate):
             arm.wait_until_ready()
         times = race(arms, rig.fresh, TIMED_CALLS, TIMED_SECONDS, rig.check_timed_call)

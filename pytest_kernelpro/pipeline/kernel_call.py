@@ -9,11 +9,12 @@ import torch
 
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
 from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.project import code_of
 from pytest_kernelpro.capture.tensors import leaves, write
 from pytest_kernelpro.measure.clock import sample_times, time_us
 from pytest_kernelpro.measure.roofline import device_name, roofline
 from pytest_kernelpro.measure.work import Work, count_work, matmul_flops_from_shapes, size_in_bytes
-from pytest_kernelpro.model import Kernel, Profile, Value
+from pytest_kernelpro.model import Kernel, Profile, Span, Value
 
 _PROFILE_SECONDS = 0.1
 
@@ -30,12 +31,13 @@ class KernelCall:
     kernel_names: set[str] = field(default_factory=set)
     work: Work = field(default_factory=Work)
     samples_us: list[float] = field(default_factory=list)
+    timeline: tuple[Span, ...] = ()
     bytes_moved: int = 0
     flops_by_shape: int = 0
     profile: Profile | None = None
 
     def __post_init__(self) -> None:
-        self.device = device_of(self.inputs)
+        self.device, self.code = device_of(self.inputs), code_of(self.call.function)
         floating = [tensor for tensor in tensors_in(self.inputs).values() if tensor.is_floating_point()]
         self.dtype = max(floating, key=torch.numel).dtype if floating else torch.float32
         self.input_bits = 8 * max((tensor.element_size() for tensor in floating), default=8)
@@ -85,7 +87,13 @@ class KernelCall:
         )
         samples = tuple(round(sample, 3) for sample in self.samples_us)
         self.profile = Profile(
-            self.name, device_name(self.device), statistics.median(samples), samples, ceiling, len(self.work.operators)
+            self.name,
+            device_name(self.device),
+            statistics.median(samples),
+            samples,
+            ceiling,
+            len(self.work.operators),
+            self.timeline,
         )
 
     def metrics(self) -> dict[str, Value]:

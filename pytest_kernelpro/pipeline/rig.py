@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.inspection import Inspection
+from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.watch import Watch, uses_tf32
 from pytest_kernelpro.verify.judge import Judge, is_large
@@ -38,6 +39,7 @@ class Rig:
         self._opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in inspection.kernels)
         self._policy = Policy.of(self.settings, uses_tf32=uses_tf32(inspection))
         self._workers: list[Worker] = []
+        self._is_set_up = False
         shapes = {
             name: list(t.shape)
             for name, t in tensors_in(record.inputs).items()
@@ -82,6 +84,8 @@ class Rig:
 
     def set_up(self) -> None:
         """Raises NotChecked if the original gives nothing to judge candidates by."""
+        if self._is_set_up:
+            return
         self.original = self.worker("original", {})
         self.has_reference = self.settings.reference is not None and not self.record.is_launch
         self.oracle = Oracle(
@@ -89,8 +93,12 @@ class Rig:
         )
         self.judge = Judge(self.oracle)
         self.judge.prepare()
-        self.fresh, typical = self._fresh_inputs()
+        try:
+            self.fresh, typical = self._fresh_inputs()
+        except Unusable as problem:
+            raise NotChecked(f"on the test's own inputs, {problem}") from None
         self.check_timed_call = TimedCallCheck(self.oracle, typical)
+        self._is_set_up = True
 
     def _fresh_inputs(self) -> tuple[Callable[[], Inputs], Answer]:
         """The most varied way of making new inputs that the original accepts."""

@@ -1,15 +1,29 @@
 """The cheap judgement that every candidate gets, in a worker that stays warm from one to the next."""
 
 import ast
+import dataclasses
+import time
 from collections.abc import Collection, Mapping
+from typing import Any
 
-from pytest_kernelpro.errors import KernelProError, NotChecked, PatchError, WorkerError, WorkerTimeout, Wrong
-from pytest_kernelpro.model import CandidateOutcome, Comparison
+from pytest_kernelpro.errors import (
+    KernelProError,
+    KernelRaised,
+    NotChecked,
+    PatchError,
+    WorkerError,
+    WorkerTimeout,
+    Wrong,
+)
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, Kernel
 from pytest_kernelpro.patch import apply_diff, read_source
+from pytest_kernelpro.pipeline.feedback import feedback_on
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.proposers.source_edits import parse
-from pytest_kernelpro.search.tree import Evaluation, Proposal
+from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.verify.race import Arm, race
+from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker.client import Worker
 
 _ROUNDS, _SECONDS = 16, 0.5
@@ -28,7 +42,7 @@ def rejection(error: KernelProError) -> Evaluation:
         (SameCode, "not-faster"),
         ((PatchError, NotChecked), "invalid"),
     ]
-    outcome = next((outcome for kind, outcome in outcomes if isinstance(error, kind)), "invalid")
+    outcome: CandidateOutcome = next((outcome for kind, outcome in outcomes if isinstance(error, kind)), "invalid")
     return Evaluation(outcome, f"it {error}" if isinstance(error, WorkerError) else str(error))
 
 
@@ -58,38 +72,65 @@ def in_words(comparison: Comparison) -> str:
 
 
 class Screener:
-    def __init__(self, rig: Rig, sources: Collection[str]) -> None:
-        self._rig, self._sources = rig, sources
-        self._worker: Worker = rig.worker("candidates")
+    """With `diagnose`, each working candidate's machine code is read too, for the next prompt."""
+
+    def __init__(self, rig: Rig, sources: Collection[str], tree: Tree, *, diagnose: bool) -> None:
+        self._rig, self._sources, self._tree, self._diagnose = rig, sources, tree, diagnose
+        self._worker: Worker | None = None
 
     def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation:
+        rig, deadline = self._rig, time.monotonic() + seconds_left
         try:
-            files = patched_files(self._rig, proposal.diff, self._sources)
+            files = patched_files(rig, proposal.diff, self._sources)
         except KernelProError as error:
             return rejection(error)
+        worker = self._worker = self._worker or rig.worker("candidates", job=dataclasses.replace(rig.job, traces=True))
+        rig.set_up()
         try:
-            with self._worker.time_limit(seconds_left):
-                return self._screen(files)
+            with worker.time_limit(deadline - time.monotonic()):
+                return self._screen_warm_or_afresh(worker, files)
         except KernelProError as error:
             # Whatever it did to its process must not be held against the next candidate.
             if isinstance(error, Wrong):
-                self._worker.discard_process()
+                worker.discard_process()
             return rejection(error)
 
-    def _screen(self, files: Mapping[str, str]) -> Evaluation:
-        rig, worker = self._rig, self._worker.load(files)
+    def _screen_warm_or_afresh(self, worker: Worker, files: Mapping[str, str]) -> Evaluation:
+        worker.load(files)
+        try:
+            worker.wait_until_ready()
+        except KernelRaised:
+            if worker.loads == 1:
+                raise
+            worker.discard_process()  # some modules cannot be imported twice, such as those that register operators
+            worker.load(files)
+        return self._screen(worker)
+
+    def _screen(self, worker: Worker) -> Evaluation:
+        rig = self._rig
         rig.judge.screen(worker)
-        times = race(
-            {"original": Arm(rig.original), "candidate": Arm(worker)},
-            rig.fresh,
-            _ROUNDS,
-            _SECONDS,
-            rig.check_timed_call,
-        )
-        comparison = times.compare("original", "candidate")
+        trace = worker.run(rig.hidden.base, Request(trace="read" if self._diagnose else "fingerprint")).trace
+        if twin := self._tree.compiled_alike(trace["fingerprint"]):
+            return dataclasses.replace(
+                twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
+            )
+        arms = {"original": Arm(rig.original), "candidate": Arm(worker)}
+        comparison = race(arms, rig.fresh, _ROUNDS, _SECONDS, rig.check_timed_call).compare("original", "candidate")
         is_faster = comparison.speedup > 1 + rig.settings.min_gain and comparison.low > 1
+        diagnoses, raw = self._feedback(trace, comparison) if self._diagnose else ((), "")
+        reason = f"{in_words(comparison)} in screening"
         return Evaluation(
-            "faster" if is_faster else "not-faster", f"{in_words(comparison)} in screening", comparison.speedup
+            "faster" if is_faster else "not-faster", reason, comparison.speedup, diagnoses, raw, trace["fingerprint"]
+        )
+
+    def _feedback(self, trace: dict[str, Any], comparison: Comparison) -> tuple[tuple[str, ...], str]:
+        record = self._rig.record
+        return feedback_on(
+            self._rig.watch.environment.rules,
+            [from_json(Kernel, kernel) for kernel in trace["kernels"]],
+            [from_json(CallLaunches, call) for call in trace["calls"]],
+            record.metrics() | {"time_us": comparison.new_us, "operator_bytes": trace["operator_bytes"]},
+            record.profile.roofline if record.profile else None,
         )
 
     def close(self) -> None:

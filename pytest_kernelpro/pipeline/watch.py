@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from pytest_kernelpro.capture.recorder import Recorder
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.measure.timeline import timeline
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.model import Finding, Location
 from pytest_kernelpro.pipeline.environment import CPU_ARCH, Environment
@@ -74,7 +75,8 @@ class Watch:
     def watching(self) -> Iterator[None]:
         pytest_kernelpro._region_openers.append(self._region)
         try:
-            with self.recorder.recording():
+            stand_in = self.environment.stand_in
+            with self.recorder.recording(), stand_in.sparing() if stand_in else nullcontext():
                 yield
         finally:
             pytest_kernelpro._region_openers.pop()
@@ -197,6 +199,7 @@ class Watch:
         try:
             count()
             record.time(changed)
+            record.timeline = record.repeat(lambda run: timeline(run, record.device, self.environment.tracer))
         except Exception as error:  # the test's own call went well, so this must not fail it
             self.recorder.gaps.append(
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"
@@ -207,6 +210,7 @@ class Watch:
             record.work = dataclasses.replace(record.work, matrix_flops=flops)
         if not (self.settings.optimize or self.settings.against or self.settings.candidate):
             record.inputs = {}
+        record.call.let_go()
         self.calls.append(record)
 
     def _check_reference(self, record: KernelCall, result: Any, seed_as_before: Callable[[], None]) -> None:
@@ -229,7 +233,7 @@ class Watch:
         if policy.explicit or policy.precision:
             self.notes.append(f"tolerance: {policy.describe()}")
         if problem:
-            code = code_of(record.call.function)
+            code = record.code
             location = code and self.environment.project.localise(Location(code.co_filename, code.co_firstlineno))
             self.findings.append(
                 self.environment.rules.failure(WRONG_RESULT, f"{record.name} {problem}", location=location)

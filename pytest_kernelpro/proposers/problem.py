@@ -24,3 +24,6 @@ class Problem:
     is_plain_pytorch: bool = False
     # False for a bare launch, whose sizes the verifier cannot vary.
     sizes_vary: bool = True
+    multiprocessors: int = 0
+    language: str = "any"
+    toolchain: tuple[str, ...] = ()

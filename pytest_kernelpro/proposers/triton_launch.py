@@ -92,7 +92,8 @@ class DirectLaunch:
         flag = self._free_name("tuned")
         lines = [f"# Tuned on {self._problem.profile.device} for inputs like these; others keep the earlier settings."]
         lines += _assignment(flag, self._conditions(config, statement), edits.indent_of(statement))
-        last = max((*self._call.args, *self._call.keywords), key=lambda node: (node.end_lineno, node.end_col_offset))
+        given: list[ast.expr | ast.keyword] = [*self._call.args, *self._call.keywords]
+        last = max(given, key=lambda node: (node.end_lineno, node.end_col_offset))
         for knob, value in changed.items():
             if knob in variables:
                 new = self._free_name(variables[knob].lower())
@@ -188,7 +189,7 @@ class AutotunedLaunch:
             name: value for name, value in first.items() if name in site.parameters and name not in anatomy.tiles
         }
         self.start: Config = {name: first[name] for name in (*anatomy.tiles, *DEFAULTS) if name in first}
-        # A configuration serves every size, and has no guard. Without masks, a larger tile than any before could overrun.
+        # A configuration serves every size, with no guard. Without masks, a larger tile could overrun.
         safe = anatomy.fully_masked and problem.sizes_vary
         self.largest_tile = {} if safe else {name: max(c.get(name, 0) for c in site.configs) for name in anatomy.tiles}
 

@@ -44,8 +44,11 @@ def search_lines(search: Search, folder: Path) -> Iterator[str]:
     if win := search.win:
         yield f"  {duration(win.comparison.old_us)} -> {duration(win.comparison.new_us)} on {win.device}"
         if reference := win.against_reference:
-            yield f"  {reference.speedup:.0%} of the reference's speed ({duration(reference.old_us)}), timed in the same run"
-        yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input; git apply {folder / win.patch_file}"
+            yield f"  {reference.speedup:.0%} of the reference's speed ({duration(reference.old_us)}) in the same run"
+        if compiled := win.against_compile:
+            yield f"  {compiled.speedup:.2f}× torch.compile's speed ({duration(compiled.old_us)}) in the same run"
+        yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input"
+        yield f"  git apply {folder / win.patch_file}"
     yield from (f"  note: {note}" for note in search.notes)
 
 

@@ -59,7 +59,11 @@ class Search:
 
     @property
     def seconds_left(self) -> float:
-        return self.budget.seconds - (self.now() - self._began)
+        return self.budget.seconds - self.elapsed_s
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.now() - self._began
 
     def run(self) -> str:
         """Why it stopped."""
@@ -74,8 +78,7 @@ class Search:
     def add(self, parent: Node, proposal: Proposal) -> Node:
         twin = next((node for node in self.tree.nodes if node.proposal.diff == proposal.diff), None)
         evaluation = twin.evaluation if twin else self.evaluate(proposal, self.seconds_left)
-        node = self.tree.add(parent, proposal, evaluation, self._earlier_s + self.now() - self._began)
-        node.is_duplicate |= twin is not None
+        node = self.tree.add(parent, proposal, evaluation, self._earlier_s + self.elapsed_s)
         self.on_node(node)
         return node
 
@@ -84,7 +87,7 @@ class Search:
             return "it is near the roofline"
         if len(self.tree.nodes) > self.budget.candidates:
             return f"it reached the limit of {self.budget.candidates} candidates"
-        return f"its {self.budget.seconds:.0f} s were spent" if self.seconds_left <= 0 else ""
+        return "its time was spent" if self.seconds_left <= 0 else ""
 
     def _has_stalled(self) -> bool:
         earlier = max((node.speedup for node in self.tree.nodes[: -self.budget.patience]), default=0.0)

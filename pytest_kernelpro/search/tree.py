@@ -103,8 +103,8 @@ class Tree:
 
     def add(self, parent: Node, proposal: Proposal, evaluation: Evaluation, at_s: float = 0.0) -> Node:
         node = Node(len(self.nodes), parent, proposal, evaluation, at_s, visits=0)
-        known = {other.evaluation.fingerprint for other in self.nodes}
-        node.is_duplicate = bool(evaluation.fingerprint) and evaluation.fingerprint in known
+        same_text = any(other.proposal.diff == proposal.diff for other in self.nodes)
+        node.is_duplicate = same_text or self.compiled_alike(evaluation.fingerprint) is not None
         self.nodes.append(node)
         parent.children.append(node)
         if not parent.evaluation.works:
@@ -113,6 +113,11 @@ class Tree:
             above.visits += 1
             above.total_reward += evaluation.reward
         return node
+
+    def compiled_alike(self, fingerprint: str) -> Node | None:
+        """A working node with that compiled code. A rejected one does not count, as its mended form may share it."""
+        alike = (node for node in self.nodes if node.evaluation.works and node.evaluation.fingerprint == fingerprint)
+        return next(alike, None) if fingerprint else None
 
     def ranking(self) -> list[Node]:
         """The working candidates, fastest first."""

@@ -37,7 +37,8 @@ class Answer:
 
 
 def results(run: Run, inputs: Inputs, may_change: frozenset[str]) -> dict[str, torch.Tensor]:
-    return run.outputs | {f"{name} after the call": run.changed.get(name, inputs[name]) for name in sorted(may_change)}
+    after = inputs | run.changed
+    return run.outputs | {f"{name} after the call": after[name] for name in sorted(may_change)}
 
 
 def same_results(first: Run, second: Run) -> bool:

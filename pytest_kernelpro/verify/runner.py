@@ -1,7 +1,7 @@
 """What the judge asks of a process that runs a kernel, and what it gets back."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -16,7 +16,7 @@ POISONS = (0xFF, 0x47)
 
 @dataclass(frozen=True)
 class Request:
-    function: Literal["kernel", "reference"] = "kernel"
+    function: Literal["kernel", "reference", "compiled"] = "kernel"
     seed: int = 0
     clock: Clock = "device"
     # Fills new allocations and the memory around the inputs, and has them checked afterwards.
@@ -25,6 +25,7 @@ class Request:
     precise: bool = False
     gradients: bool = False
     measure_memory: bool = False
+    trace: Literal["no", "fingerprint", "read"] = "no"
     # Keeps the outputs alive until the next call even when memory is short, to see whether it reuses them.
     keep_outputs: bool = False
 
@@ -43,6 +44,7 @@ class Run:
     # From request to reply on the judge's own clock, which the kernel's process cannot touch.
     round_trip_us: float = 0.0
     peak_bytes: int = 0
+    trace: dict[str, Any] = field(default_factory=dict)
 
 
 class Runner(Protocol):

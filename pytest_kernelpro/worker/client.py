@@ -46,6 +46,7 @@ class Job:
     scratch: Path
     isolation: str
     timeout_s: float
+    traces: bool = False
 
 
 class Worker:
@@ -88,7 +89,7 @@ class Worker:
         return process
 
     def load(self, files: Mapping[str, str] | None = None) -> "Worker":
-        """Start the test with these files changed. Python files are simply imported again; others need a new process."""
+        """Start the test with these files changed. Python files are imported again; others need a new process."""
         files = self._files if files is None else files
         if self.loads and not all(name.endswith(".py") for name in (*files, *self._files)):
             self._process.end()
@@ -116,6 +117,7 @@ class Worker:
                 "path": sys.path,
                 "subject": job.subject,
                 "changed": list(files),
+                "traces": self.job.traces,
             }
         )
         return self
@@ -270,6 +272,7 @@ class Worker:
             float(reply["time_us"]),
             round_trip_us,
             int(reply["peak_bytes"]),
+            reply["trace"],
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

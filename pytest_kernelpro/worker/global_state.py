@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,10 +17,8 @@ _SETTINGS: dict[str, Callable[[], object]] = {
     "deterministic mode": torch.are_deterministic_algorithms_enabled,
     "CPU autocast": lambda: torch.is_autocast_enabled("cpu"),
     "CUDA autocast": lambda: torch.is_autocast_enabled("cuda"),
-    "fp32 matmul precision": lambda: (
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.mkldnn.matmul.fp32_precision,
-    ),  # type: ignore[attr-defined]
+    "fp32 matmul precision": lambda: torch.backends.cuda.matmul.fp32_precision,
+    "fp32 matmul precision on the CPU": lambda: torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
     "fp32 convolution precision": lambda: torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
     "fp16 reduction": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
     "bf16 reduction": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
@@ -42,13 +41,21 @@ class GlobalState:
     """Made before any code of the project is imported."""
 
     def __init__(self) -> None:
-        owners = [time, torch, torch.Tensor, torch.nn.functional, torch.cuda, torch.cuda.Event, torch.testing]
+        owners: list[Any] = [
+            time,
+            torch,
+            torch.Tensor,
+            torch.nn.functional,
+            torch.cuda,
+            torch.cuda.Event,
+            torch.testing,
+        ]
         self._functions = [
             (owner, {name: value for name, value in vars(owner).items() if callable(value)}) for owner in owners
         ]
         self._torch_folder = str(Path(torch.__file__).parent)
 
-    def watch(self, *modules: object) -> None:
+    def watch(self, *modules: Any) -> None:
         self._functions += [(module, {n: v for n, v in vars(module).items() if callable(v)}) for module in modules]
 
     def read(self) -> dict[str, str]:
@@ -59,7 +66,7 @@ class GlobalState:
                 replaced = [name for name, value in before.items() if now.get(name) is not value]
                 state |= {
                     f"{owner.__name__}.{name}": "replaced" for name in replaced if not self._is_torchs(now.get(name))
-                }  # type: ignore[attr-defined]
+                }
         return state
 
     def _is_torchs(self, function: object) -> bool:

@@ -1,5 +1,6 @@
 """Inside a worker: making the calls that the judge asks for."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture.call import Call, Inputs, device_of, tensors_in
+from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
@@ -19,13 +21,24 @@ from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
 from pytest_kernelpro.worker.outputs import Outputs, gradients, overlap, take_apart
+from pytest_kernelpro.worker.trace import Tracing
 
 _SETTLE_S = 0.003
 
 
 class Server:
-    def __init__(self, call: Call, reference: Callable[..., Any] | None, inputs: Arena, outputs: Arena) -> None:
-        self._call, self._reference, self._inputs, self._outputs = call, reference, inputs, outputs
+    def __init__(
+        self,
+        call: Call,
+        reference: Callable[..., Any] | None,
+        inputs: Arena,
+        outputs: Arena,
+        project: Project,
+        tracing: Tracing | None,
+    ) -> None:
+        self._call, self._inputs, self._outputs = call, inputs, outputs
+        self._functions = {"kernel": call.function, "reference": reference or call.function}
+        self._project, self._tracing = project, tracing
         self._device = device_of(call.inputs)
         # Kept alive, so that the allocator cannot hand their memory out again.
         self._previous: list[torch.Tensor] = []
@@ -56,7 +69,10 @@ class Server:
         self._outputs.attach(message["arenas"][1])
         slots = {name: Slot.from_json(slot) for name, slot in message["slots"].items()}
         inputs: Inputs = {name: self._inputs.tensor(slot) for name, slot in slots.items()} | message["scalars"]
-        function = self._reference if request.function == "reference" and self._reference else self._call.function
+        if request.function == "compiled" and "compiled" not in self._functions:
+            self._functions["compiled"] = torch.compile(self._call.function)
+        function = self._functions[request.function]
+        trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
         torch.default_generator.manual_seed(request.seed)
         if self._device.type == "cuda":
@@ -67,9 +83,14 @@ class Server:
             if request.precise:
                 stack.enter_context(in_float64())
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
+            run = functools.partial(function, *args, **kwargs)
+            if request.trace != "no" and self._tracing:
+                run = functools.partial(
+                    self._tracing.trace, run, self._project, self._device, trace, read=request.trace == "read"
+                )
             self._deliver_late(slots, request)
             with guards.mode if guards else ExitStack():
-                result, elapsed_us = start_call(lambda: function(*args, **kwargs), self._device, request.clock)
+                result, elapsed_us = start_call(run, self._device, request.clock)
                 started = set(threading.enumerate()) - threads
                 outputs = take_apart(result)
             reply = self._export(outputs.tensors)
@@ -88,10 +109,10 @@ class Server:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
-        return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults}
+        return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults, "trace": trace}
 
     def _deliver_late(self, slots: dict[str, Slot], request: Request) -> None:
-        """The inputs are garbage until just before the call's turn, so a stream that does not wait for it reads that."""
+        """The inputs are garbage until just before the call's turn, which a stream that does not wait will read."""
         spans = [span for span in self._inputs.spans(slots) if span.is_cuda]
         if spans and request.clock == "device":
             words = spans[0][: len(spans[0]) // 8 * 8].view(torch.int64)

@@ -22,6 +22,7 @@ from pytest_kernelpro.worker import outputs, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.global_state import GlobalState
+from pytest_kernelpro.worker.trace import Tracing
 from pytest_kernelpro.worker.tree import Redirect
 
 # Options of pytest and of common plugins, from `addopts`, that make no sense for one test in a worker.
@@ -42,6 +43,7 @@ class Host:
         self.state.watch(clock, server, outputs, server.Server)
         self.opened: set[str] = set()
         self.spawned = False
+        self.tracing: Tracing | None = None
         self._redirect: Redirect | None = None
         sys.addaudithook(self._audit)
         when_imported("triton", triton_adapter.install)
@@ -56,6 +58,7 @@ class Host:
         message = self.channel.receive()
         while message["do"] == "load":
             test = _Test(self, message)
+            self.tracing = self.tracing or (Tracing() if message["traces"] else None)
             self._enter(Path(message["root"]), test.tree, message)
             test.run()
             if test.next_message is None:
@@ -160,7 +163,7 @@ class _Test(triton_adapter.Listener):
         if is_large(call.inputs):
             call.forget_values()
             torch.cuda.empty_cache()
-        calls = server.Server(call, self._reference, *host.arenas)
+        calls = server.Server(call, self._reference, *host.arenas, Project(self.tree), host.tracing)
         host.channel.send({"shapes": shapes})
         while (message := host.channel.receive())["do"] == "call":
             host.channel.send(calls.answer(message) | self._after_call())

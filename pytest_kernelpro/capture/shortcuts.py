@@ -1,0 +1,56 @@
+"""Leaving out large computations whose values nobody will judge. GPU-sized tests would take a CPU hours."""
+
+import math
+import mmap
+from typing import Any
+
+import torch
+
+from pytest_kernelpro.capture import torch_adapter
+from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, map_leaves
+
+# Tensors that steer a test, such as lengths and routing scores, are smaller than this.
+LARGE_ELEMENTS = 1 << 17
+_FACTORIES = ("randn", "rand", "zeros", "select_backward", "slice_backward")
+
+
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros that take no time and no memory until they are touched."""
+    memory = mmap.mmap(-1, max(extent(tensor), 1) * tensor.element_size(), flags=mmap.MAP_PRIVATE)
+    storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def is_large(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it works on large floating tensors only. Large indices and masks may steer what follows."""
+    tensors = [item for value in args for item in (value if isinstance(value, list) else (value,)) if is_plain(item)]
+    if large := [tensor for tensor in tensors if tensor.numel() >= LARGE_ELEMENTS]:
+        return torch_adapter.moves_data(operator) and all(tensor.is_floating_point() for tensor in large)
+    size = next((value for value in args if isinstance(value, list)), None)
+    return (
+        size is not None and torch_adapter.operator_name(operator) in _FACTORIES and math.prod(size) >= LARGE_ELEMENTS
+    )
+
+
+def _shape_only(_: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def left_out(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Zeros in the shape of the operator's result, or None if it has to run."""
+    if "out" in kwargs:
+        return None
+    try:
+        result = operator(*map_leaves(args, _shape_only, ""), **map_leaves(kwargs, _shape_only, ""))
+    except Exception:  # the real operator then gives the real error, or the shape that only values decide
+        return None
+    parts = [part for part in leaves(result, "").values() if part is not None]
+    if not parts or not all(
+        isinstance(p, torch.Tensor) and (p.is_floating_point() or p.dtype == torch.bool) for p in parts
+    ):
+        return None
+    if torch_adapter.operator_name(operator).endswith("_"):
+        return args[0]
+    return map_leaves(result, lambda _, part: part if part is None else blank_like(part), "")

@@ -1,0 +1,82 @@
+"""What can be checked on this machine, and what is missing for the rest."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from pytest_kernelpro import tools
+from pytest_kernelpro.capture import cupti, triton_adapter
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.proposers.claude import is_configured
+from pytest_kernelpro.proposers.model_tools import header_folder
+from pytest_kernelpro.settings import Settings
+from pytest_kernelpro.worker import sandbox
+
+Line = tuple[str, bool, str]
+_PROGRAMS = {
+    "nvdisasm": "GPU code cannot be read; install the 'cuda' extra",
+    "cuobjdump": "CUDA libraries cannot be opened; install the 'cuda' extra",
+    "objdump": "CPU code cannot be read; install binutils",
+    "c++": "torch.compile cannot fuse on a CPU; install a C++ compiler",
+    "compute-sanitizer": "GPU finalists go without memcheck; it comes with the CUDA toolkit",
+    "git": "--kernelpro-against and pull requests need it",
+}
+
+
+def examine() -> Iterator[Line]:
+    yield "torch", True, torch.__version__
+    yield _triton()
+    if torch.cuda.is_available():
+        yield "GPU", True, _gpu()
+        yield _cupti()
+    else:
+        yield "GPU", False, "none; gate GPU code with --kernelpro-target=sm_90"
+    for name, without in _PROGRAMS.items():
+        yield name, bool(tools.find(name)), tools.find(name) or without
+    isolation = sandbox.choose("auto")
+    yield "bubblewrap", isolation == "bubblewrap", f"candidates run in {sandbox.DESCRIPTIONS[isolation]}"
+    has_key = is_configured(Settings())
+    yield (
+        "Claude",
+        has_key,
+        "a search sends source to the API" if has_key else "no key; the built-in proposers still work",
+    )
+    yield (
+        "CuTe headers",
+        bool(header_folder()),
+        str(header_folder() or "for a model to read; install the 'cutlass' extra"),
+    )
+
+
+def _triton() -> Line:
+    try:
+        import triton
+    except ImportError:
+        return "Triton", False, "not installed; install the 'triton' extra to gate Triton kernels"
+    triton_adapter.install()
+    return "Triton", not triton_adapter.state.problem, triton_adapter.state.problem or triton.__version__
+
+
+def _gpu() -> str:
+    text = "{}, sm_{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
+    with contextlib.suppress(ImportError):
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            busy = pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu
+            text += f", driver {pynvml.nvmlSystemGetDriverVersion()}" + (
+                f"; {busy}% busy, so times will be noisy" if busy > 10 else ""
+            )
+    return text
+
+
+def _cupti() -> Line:
+    try:
+        tracer = cupti.Tracer()
+        tracer.subscribe()
+    except NotChecked as problem:
+        return "CUPTI", False, str(problem)
+    tracer.unsubscribe()
+    return "CUPTI", True, "library and extension kernels can be seen"

@@ -1,0 +1,41 @@
+"""Which proposers take part in a kernel's search."""
+
+from pytest_kernelpro.capture.gpus import GPUS
+from pytest_kernelpro.errors import ProposerError
+from pytest_kernelpro.proposers import claude
+from pytest_kernelpro.proposers.fusion import Fusion
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.tuner import Tuner
+from pytest_kernelpro.proposers.writer import Command, Model, Writer
+from pytest_kernelpro.search.ledger import Ledger
+from pytest_kernelpro.search.loop import Proposer
+from pytest_kernelpro.settings import Settings
+
+
+def built_in(problem: Problem, settings: Settings) -> tuple[list[Proposer], list[str]]:
+    """Those that apply, and why the others do not."""
+    proposers: list[Proposer] = []
+    obstacles = []
+    for site in problem.sites if "tuner" in settings.proposers else ():
+        try:
+            proposers.append(Tuner(problem, site))
+        except ProposerError as obstacle:
+            obstacles.append(str(obstacle))
+    if "fusion" in settings.proposers and not problem.sites:
+        fusion = Fusion(problem)
+        if fusion.obstacle:
+            obstacles.append(f"it launches no Triton kernel to tune, and {fusion.obstacle}")
+        else:
+            proposers.append(fusion)
+    return proposers, obstacles
+
+
+def writers(problem: Problem, settings: Settings, ledger: Ledger) -> list[Writer]:
+    models: list[Model] = []
+    if claude.is_configured(settings):
+        models.append(
+            claude.Claude(settings, ledger, GPUS[problem.arch].shared_bytes if problem.arch in GPUS else 48 << 10)
+        )
+    if settings.command and "command" in settings.proposers:
+        models.append(Command(settings.command, problem.root))
+    return [Writer(problem, model, settings.feedback, settings.parallel_requests) for model in models]

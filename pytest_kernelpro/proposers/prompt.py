@@ -1,0 +1,154 @@
+"""What a model is told. It gets diagnoses, never a dump of counters, and never an input's values."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from pytest_kernelpro.capture.gpus import GPUS
+from pytest_kernelpro.metrics import is_gpu
+from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.search.tree import Node, Tree
+from pytest_kernelpro.wording import duration
+
+_MEMORY_LINES = 25
+_LANGUAGES = {
+    "any": "Triton, CUDA C++ or CuTe on a GPU, vectorised C++ on a CPU, or better PyTorch: whichever is fastest",
+    "triton": "Triton",
+    "cuda": "CUDA C++, with no library call for the main work",
+    "cute": "CUDA C++ with CuTe, with no library call for the main work",
+    "cpp": "vectorised C++",
+}
+_TENSOR_CORES = {
+    8: "mma.m16n8k16 for fp16 and bf16, m16n8k8 for tf32; cp.async",
+    9: "wgmma.m64nNk16 for fp16 and bf16 with N up to 256, k8 for tf32, k32 for fp8 (needs sm_90a); TMA and clusters",
+    10: "tcgen05.mma with 64 or 128 rows and N up to 256, accumulating in tensor memory; TMA and clusters",
+    12: "mma.m16n8k16 for fp16 and bf16, m16n8k32 for fp8; TMA",
+}
+
+INSTRUCTIONS = """\
+You make kernels faster. Your reply becomes a patch that a maintainer will review, so write clear, commented code.
+
+An independent judge runs it in another process, and rejects it unless all of this holds:
+- It is as accurate as the original, measured against fp64. Lower precision, TF32 included, is a wrong result unless
+  the original uses it.
+- It is right on hidden inputs: other values and scalar arguments, very large and small scales, large offsets, other
+  sizes with ragged tails, other strides and unaligned addresses. A fast path for some inputs must check for them and
+  otherwise fall back to the original code.
+- Names, signatures, output shapes, types and contiguity stay, and so do gradients where the original has them.
+- It changes no input or global setting, keeps no result between calls, returns fresh memory, gives the same bits each
+  time if the original does, and does all its work on the current stream.
+Building at import or on first use is fine. Build into a temporary folder; there is no network.
+
+Reply in this form, and think in words before you write code:
+
+IDEAS:
+1. an approach, in one line
+2. a different approach, not a variation of the first
+3. a third
+CHOSEN: the one that you implement, in one line
+NOTE: one line that later attempts should know (optional)
+FILE: path/of/a/source.py
+```python
+the whole new file
+```
+
+Give one FILE block for each file that you change. For a long file you may give a ```diff block instead."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    # The same for every request about one kernel, so that it can be cached.
+    task: str
+    turn: str
+
+    def __str__(self) -> str:
+        return f"{INSTRUCTIONS}\n\n{self.task}\n\n{self.turn}\n"
+
+
+def texts_at(problem: Problem, node: Node) -> dict[str, str]:
+    """The sources as that node has them."""
+    return problem.sources | (apply_diff(problem.root, node.proposal.diff) if node.proposal.diff else {})
+
+
+def plan_turn(node: Node) -> dict[str, Any]:
+    """Which idea the node's next child is to take. The first reply at a node lists ideas for the later ones."""
+    if not node.evaluation.works:
+        return {}
+    states = [child.proposal.state for child in node.children]
+    listed = list(dict.fromkeys(idea for state in states for idea in state.get("other_ideas", ())))
+    untried = [idea for idea in listed if idea not in [state.get("assigned") for state in states]]
+    return {"assigned": untried[node.pending]} if node.pending < len(untried) else {"rank": node.pending % 3 + 1}
+
+
+def build(problem: Problem, node: Node, tree: Tree, plan: dict[str, Any], feedback: str) -> Prompt:
+    evaluation, parts = node.evaluation, []
+    changed = {name: text for name, text in texts_at(problem, node).items() if text != problem.sources[name]}
+    if node.parent is None:
+        parts.append("# Mode: first draft\nStart from the original above.")
+    elif evaluation.works:
+        parts.append(
+            f"# Mode: optimise\nThis version is right, and runs at {node.speedup:.2f} times the original's speed."
+        )
+    else:
+        parts.append(f"# Mode: repair\nThis version was rejected as {evaluation.outcome}: {evaluation.reason[:2000]}")
+    if node.parent:
+        parts += [f"Its idea: {node.proposal.idea}", _files(changed)]
+    if feedback == "diagnoses" and evaluation.diagnoses:
+        parts.append("# Diagnosis of this version\n" + "\n".join(f"- {line}" for line in evaluation.diagnoses))
+    elif feedback == "raw" and evaluation.raw_metrics:
+        parts.append(f"# Measurements of this version\n{evaluation.raw_metrics}")
+    if memory := _memory(tree):
+        parts.append("# Earlier in this search\n" + "\n".join(f"- {line}" for line in memory))
+    if not evaluation.works:
+        parts.append("Find the cause and mend it. Keep the idea.")
+    elif "assigned" in plan:
+        parts.append(f"Implement this idea: {plan['assigned']}")
+    else:
+        parts.append(f"List three ideas that have not been tried, best first, and implement number {plan['rank']}.")
+    return Prompt(_task(problem), "\n\n".join(parts))
+
+
+def _task(problem: Problem) -> str:
+    profile = problem.profile
+    lines = [f"# Task\nMake `{problem.name}` faster. It takes {duration(profile.median_us)} on {profile.device}."]
+    if gpu := GPUS.get(problem.arch) if is_gpu(problem.arch) else None:
+        generation = int(problem.arch.removeprefix("sm_")) // 10
+        lines.append(
+            f"The GPU is {problem.arch}: {problem.multiprocessors} multiprocessors, each with 65,536 registers, and up "
+            f"to {gpu.shared_bytes >> 10} KiB of shared memory a block. Tensor cores: {_TENSOR_CORES[generation]}."
+        )
+    lines += [f"Write {_LANGUAGES[problem.language]}.", f"Installed: {', '.join(problem.toolchain)}."]
+    lines += ["The test calls it with:", *(f"- {line}" for line in problem.inputs)]
+    return "\n".join(lines) + f"\n\n# The original\nYou may change only these files.\n\n{_files(problem.sources)}"
+
+
+def _files(texts: dict[str, str]) -> str:
+    blocks = []
+    for name, text in texts.items():
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+        language = {".py": "python", ".cu": "cuda"}.get(PurePosixPath(name).suffix, "cpp")
+        plain = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip().encode(errors="replace").decode()
+        blocks.append(f"FILE: {name}\n{fence}{language}\n{plain}\n{fence}")
+    return "\n\n".join(blocks)
+
+
+def _memory(tree: Tree) -> list[str]:
+    """What worked, what failed and what mended it, the models' own notes, and the headers that they found useful."""
+    best = tree.ranking()[:3]
+    lines = []
+    for node in sorted({*best, *tree.nodes[1:][-_MEMORY_LINES:]}, key=lambda node: node.id):
+        result = (
+            f"{node.speedup:.2f}×"
+            if node.evaluation.works
+            else f"{node.evaluation.outcome} ({node.evaluation.reason[:160]})"
+        )
+        mended = node.parent and not node.parent.evaluation.works and node.evaluation.works
+        note = f" Note: {node.proposal.state['note']}" if node.proposal.state.get("note") else ""
+        repair = f", which mended #{node.parent.id}" if mended and node.parent else ""
+        lines.append(f"#{node.id}{repair}: {node.proposal.idea}: {result}.{note}")
+    files = dict.fromkeys(
+        name for node in tree.nodes if node.evaluation.works for name in node.proposal.state.get("read", ())
+    )
+    return lines + ([f"Headers that helped: {', '.join(files)}"] if files else [])

@@ -1,0 +1,61 @@
+"""Turning a model's reply into a patch."""
+
+import re
+from typing import Any
+
+from pytest_kernelpro.errors import PatchError, UnusableReply
+from pytest_kernelpro.patch import apply_diff, make_diff, with_line_ends_of
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.search.tree import Proposal
+
+MAX_REPLY_BYTES = 2 << 20
+_BLOCK = re.compile(r"^(`{3,})([\w+]*)[ \t]*\n(.*?)^\1[ \t]*$", re.MULTILINE | re.DOTALL)
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    """Tolerates the bold and the headings that models add."""
+    found = re.findall(rf"^[#* ]*{label}\**:\**[ \t]*(.*)$", text, re.MULTILINE | re.IGNORECASE)
+    return [value.strip("`* \t")[:300] for value in found]
+
+
+def to_proposal(problem: Problem, author: str, reply: str, shown: dict[str, str], plan: dict[str, Any]) -> Proposal:
+    """`shown` are the sources as the prompt had them."""
+    if len(reply) > MAX_REPLY_BYTES:
+        raise UnusableReply(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")
+    reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
+    files = _files(problem, reply, shown)
+    diff = make_diff(problem.root, shown | files)
+    if not diff or all(text == shown[name] for name, text in files.items()):
+        raise UnusableReply("the reply changes nothing")
+    prose = _BLOCK.sub("", reply)
+    ideas = [
+        idea.strip()[:300] for idea in re.findall(r"^\s*\d[.)]\s+(.+)$", prose.partition("CHOSEN")[0], re.MULTILINE)
+    ]
+    chosen = next(filter(None, _labelled("CHOSEN", prose)), plan.get("assigned") or "no idea was stated")
+    if chosen.strip(".#").isdigit() and 0 < int(chosen.strip(".#")) <= len(ideas):
+        chosen = ideas[int(chosen.strip(".#")) - 1]
+    others = [idea for rank, idea in enumerate(ideas[:5], 1) if rank != plan["rank"]] if "rank" in plan else []
+    return Proposal(author, chosen, diff, plan | {"other_ideas": others, "note": "".join(_labelled("NOTE", prose)[:1])})
+
+
+def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str]:
+    files: dict[str, str] = {}
+    unnamed, end = [], 0
+    for block in _BLOCK.finditer(reply):
+        names, end = _labelled("FILE", reply[end : block.start()]), block.end()
+        if block[2] in ("diff", "patch"):
+            try:
+                files |= apply_diff(problem.root, block[3], shown | files)
+            except PatchError as error:
+                raise UnusableReply(f"the reply's diff is unusable: {error}") from None
+        elif names:
+            files[names[-1].removeprefix("./")] = block[3]
+        else:
+            unnamed.append(block[3])
+    if not files and len(unnamed) == len(shown) == 1:
+        files = dict.fromkeys(shown, unnamed[0])
+    if not files:
+        raise UnusableReply("the reply has no whole FILE block or diff")
+    if outside := sorted(files.keys() - shown.keys()):
+        raise UnusableReply(f"the reply changes {outside[0]}, which is not among the sources")
+    return {name: with_line_ends_of(shown[name], text) for name, text in files.items()}

@@ -1,0 +1,106 @@
+"""A search's journal: one JSON record a line, so that a kill can tear only the last.
+
+It is a record of hints. A winner found in it is verified again before any patch is written.
+"""
+
+import dataclasses
+import fcntl
+import json
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
+
+FORMAT = 1
+
+
+class Journal:
+    """A context manager that replays the file into the tree, and then appends to it."""
+
+    def __init__(self, path: Path, tree: Tree) -> None:
+        self._path, self._tree = path, tree
+        self.seconds_spent = self.tokens_spent = self.dollars_spent = 0.0
+        # Prompts that wait for an agent's reply: by name, their node and their state.
+        self.asked: dict[str, tuple[int, dict[str, Any]]] = {}
+        self.times_asked = 0
+
+    def __enter__(self) -> "Journal":
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._path.open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._replay()
+        except BaseException as error:
+            self._file.close()
+            if isinstance(error, BlockingIOError):
+                raise NotChecked(f"another run is searching this kernel, and holds {self._path}") from None
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._file.close()
+
+    def _replay(self) -> None:
+        data = self._path.read_bytes()
+        whole = data[: data.rfind(b"\n") + 1]
+        for number, line in enumerate(whole.splitlines(), 1):
+            try:
+                self._apply(json.loads(line))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                raise NotChecked(
+                    f"{self._path}:{number} is damaged ({error!r}); delete the file to search afresh"
+                ) from None
+        self._file.truncate(len(whole))
+        if not whole:
+            self._append({"format": FORMAT})
+
+    def _apply(self, record: dict[str, Any]) -> None:
+        nodes = self._tree.nodes
+        if record.get("format", FORMAT) > FORMAT:
+            raise NotChecked(f"{self._path} has format {record['format']}, newer than this release reads; upgrade it")
+        if "proposal" in record:
+            proposal, evaluation = from_json(Proposal, record["proposal"]), from_json(Evaluation, record["evaluation"])
+            self._tree.add(nodes[record["parent"]], proposal, evaluation, record["at_s"])
+            self.seconds_spent = record["at_s"]
+        elif "verdict" in record:
+            nodes[record["node"]].evaluation = from_json(Evaluation, record["verdict"])
+        elif "asked" in record:
+            self.asked[record["asked"]] = nodes[record["node"]].id, record["state"]
+            self.times_asked += 1
+        elif "answered" in record:
+            del self.asked[record["answered"]]
+        self.seconds_spent = record.get("seconds", self.seconds_spent)
+        self.tokens_spent = record.get("tokens", self.tokens_spent)
+        self.dollars_spent = record.get("dollars", self.dollars_spent)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        line = json.dumps(record, default=dataclasses.asdict).encode() + b"\n"
+        if self._file.write(line) != len(line):
+            raise OSError(f"no room to write {self._path}")
+
+    def add(self, node: Node) -> None:
+        assert node.parent is not None
+        self._append(
+            {"parent": node.parent.id, "proposal": node.proposal, "evaluation": node.evaluation, "at_s": node.at_s}
+        )
+
+    def amend(self, node: Node) -> None:
+        self._append({"node": node.id, "verdict": node.evaluation})
+
+    def spend(self, **totals: float) -> None:
+        """`seconds`, `tokens` and `dollars` so far."""
+        self._append(totals)
+
+    def ask(self, name: str, node: Node, state: dict[str, Any]) -> None:
+        record = {"asked": name, "node": node.id, "state": state}
+        self._append(record)
+        self._apply(record)
+
+    def answer(self, name: str) -> None:
+        self._append({"answered": name})
+        del self.asked[name]

@@ -1,0 +1,59 @@
+"""Inside a worker: what a candidate compiles to and launches."""
+
+import dataclasses
+import hashlib
+import platform
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from pytest_kernelpro.capture import cupti, torch_adapter
+from pytest_kernelpro.capture.inspection import Inspector, loaded_libraries
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.capture.recorder import Recorder, report_cpu_code
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.machine_code.elf import code_digest
+from pytest_kernelpro.measure.work import count_work
+
+T = TypeVar("T")
+
+
+class Tracing:
+    """Made before the test runs, so that it sees each module being loaded."""
+
+    def __init__(self) -> None:
+        self._tracer: cupti.Tracer | None = None
+        torch_adapter.on_compiled_cpu_code(report_cpu_code)
+        if torch.cuda.is_available():
+            try:
+                self._tracer = cupti.Tracer()
+                self._tracer.subscribe()
+            except NotChecked:
+                self._tracer = None
+
+    def trace(
+        self, run: Callable[[], T], project: Project, device: torch.device, trace: dict[str, Any], *, read: bool
+    ) -> T:
+        """Fills `trace`. With `read`, also with the machine code's traits, which cost a run of the disassembler."""
+        on_gpu = device.type == "cuda"
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if on_gpu else platform.machine()
+        recorder = Recorder(project, None, self._tracer, arch)
+        with recorder.recording(), recorder.scope("call") as tally:
+            result, work = count_work(run, lambda: None if on_gpu else tally.places["launches"].append(None))
+        libraries = [] if on_gpu else loaded_libraries(project)
+        code = [sighting.code or self._cubin_of(sighting.symbol) for sighting in recorder.sightings]
+        digests = [code_digest(each) for each in (*code, *libraries) if each]
+        # A call that shows nothing, such as plain NumPy, has no compiled code to be told apart by.
+        is_visible = bool(digests or work.operators) and (self._tracer is not None or not on_gpu)
+        shape = repr((digests, tally.grids, work.operators, work.operator_bytes))
+        trace["fingerprint"] = hashlib.sha256(shape.encode()).hexdigest()[:16] if is_visible else ""
+        if read:
+            found = Inspector(project, (), [arch], self._cubin_of).inspect(recorder.sightings, libraries, scoped=True)
+            trace["kernels"] = [dataclasses.asdict(kernel) for kernel in found.kernels]
+            trace["calls"] = [dataclasses.asdict(call) for call in recorder.calls()]
+            trace["operator_bytes"] = work.operator_bytes
+        return result
+
+    def _cubin_of(self, symbol: str) -> bytes | None:
+        return self._tracer.cubin_of(symbol) if self._tracer else None
