@@ -1,6 +1,8 @@
 """Gathering the tests' results, and writing what comes of them. Under xdist only the controller writes."""
 
+import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,8 @@ import pytest
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
-from pytest_kernelpro.hooks.message import Message
+from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
+from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.model import TestResult
 from pytest_kernelpro.publish import actions
@@ -47,6 +50,17 @@ class Controller:
             self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
                 message.entries
             )
+
+    def replace_results(self, late: Iterable[str]) -> None:
+        """Results as JSON, from searches that ran after the last test."""
+        for text in late:
+            result = from_json(TestResult, json.loads(text))
+            self._results[result.id] = result
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: object) -> None:
+        """A worker of xdist has ended. One that crashed has no output."""
+        self.replace_results(getattr(node, "workeroutput", {}).get(LATE_RESULTS, ()))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._writes or (exitstatus == pytest.ExitCode.USAGE_ERROR and not self._results):
