@@ -80,7 +80,8 @@ def timings(win: Win) -> list[tuple[str, str, str]]:
     """Each version, its median time, and the patch's speed against it."""
     rivals = [("Original", win.comparison), ("Original under torch.compile", win.against_compile)]
     rivals += [("Reference", win.against_reference)] if win.against_reference else []
-    rows = [(name, duration(c.old_us), interval(c)) if c else (name, NOT_MEASURED, "") for name, c in rivals]
+    missing = ("–", "this is the patch") if win.proposer == "fusion" else (NOT_MEASURED, "")
+    rows = [(name, duration(c.old_us), interval(c)) if c else (name, *missing) for name, c in rivals]
     return [*rows, ("With the patch", duration(win.comparison.new_us), "")]
 
 
@@ -104,7 +105,7 @@ def check_command(test_id: str, patch_file: str) -> str:
 
 
 def gaps_in_proof(win: Win) -> Iterator[str]:
-    if win.against_compile is None:
+    if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
     yield f"Its speed was measured only at the test's sizes, on {win.device}."
     yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())

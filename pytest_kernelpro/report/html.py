@@ -12,7 +12,7 @@ from pytest_kernelpro.model import TestResult
 from pytest_kernelpro.report import claims, plots, terminal, views
 
 _TEMPLATES = Path(__file__).with_name("templates")
-# In a longer report the sections start closed, and the browser lays out only the table.
+# In a longer report the sections start closed, and the browser builds only the table.
 _MOST_OPEN = 5
 
 

@@ -143,5 +143,5 @@ def progress(candidates: Sequence[Candidate]) -> Plot | None:
     plot.lines.append(("roof", [*steps, (RIGHT, y(best))]))
     styles = {style for style, _, _ in plot.dots}
     names = {"screened": "screened only, not proven", "after": "verified"}
-    plot.legend = [(style, name) for style, name in names.items() if style in styles]
+    plot.legend = [("roof", "best timed"), *((style, name) for style, name in names.items() if style in styles)]
     return plot

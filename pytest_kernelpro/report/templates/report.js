@@ -1,4 +1,4 @@
-// Sorting and filtering. The page is complete without them.
+// Sorting, filtering and building sections on demand. The page is complete without it.
 const table = document.querySelector("#overview");
 
 function sortBy(header) {
@@ -26,9 +26,16 @@ function filter() {
   document.querySelector("#shown").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} shown`;
 }
 
+// The text is the report's own markup, in which everything from outside is already escaped.
+function build(section) {
+  const waiting = section.querySelector(":scope > noscript");
+  if (waiting) waiting.outerHTML = waiting.textContent;
+}
+
 function reveal(hash) {
   const section = document.getElementById(hash.slice(1));
   if (!section?.matches(".test")) return;
+  build(section);
   section.open = true;
   section.querySelector("summary").focus({ preventScroll: true });
   section.scrollIntoView();
@@ -42,6 +49,7 @@ if (table) {
     if (target.matches("th button")) sortBy(target.parentElement);
     if (target.matches("a")) reveal(target.hash);
   });
+  addEventListener("toggle", ({ target }) => build(target), { capture: true });
   addEventListener("hashchange", () => reveal(location.hash));
   reveal(location.hash);
 }
