@@ -37,8 +37,8 @@ runs:
         case "$MODE" in
           test) python -I -m pip install "$PACKAGE" ;;
           pr | comment)
-            python -I -m pip install --no-deps "$PACKAGE"
             python -I -m pip install gitpython pyyaml
+            python -I -m pip install --no-deps "$PACKAGE"
             ;;
           *) echo "mode must be test, pr or comment" >&2; exit 4 ;;
         esac
@@ -50,8 +50,8 @@ runs:
       env:
         ARGS: ${{ inputs.args }}
       run: |
-        read -ra args <<< "${ARGS//$'\n'/ }"
-        python -m pytest --kernelpro --kernelpro-report="$RUNNER_TEMP/kernelpro-report" "${args[@]}"
+        read -ra words <<< "${ARGS//$'\n'/ }"
+        python -m pytest --kernelpro --kernelpro-report="$RUNNER_TEMP/kernelpro-report" "${words[@]}"
 
     - name: Upload the report
       if: ${{ !cancelled() && inputs.mode == 'test' }}
@@ -77,6 +77,6 @@ runs:
         ARGS: ${{ inputs.args }}
         GITHUB_TOKEN: ${{ inputs.token }}
       run: |
-        read -ra args <<< "${ARGS//$'\n'/ }"
-        if [ "$MODE" = comment ]; then args+=(--comment); fi
-        kernelpro pr "$RUNNER_TEMP/kernelpro-report" "${args[@]}"
+        read -ra words <<< "${ARGS//$'\n'/ }"
+        if [ "$MODE" = comment ]; then words+=(--comment); fi
+        kernelpro pr "$RUNNER_TEMP/kernelpro-report" "${words[@]}"
