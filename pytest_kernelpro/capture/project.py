@@ -105,4 +105,5 @@ class Project:
             text = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[location.line - 1].strip()
         except (OSError, IndexError):
             text = ""
-        return Location(self.relative(path) or str(path), location.line, text[:200])
+        # Generated code and headers lie in folders that mean nothing on another machine.
+        return Location(self.relative(path) or path.name, location.line, text[:200])

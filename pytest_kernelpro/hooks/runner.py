@@ -28,6 +28,7 @@ from pytest_kernelpro.pipeline.environment import Environment
 from pytest_kernelpro.pipeline.searches import Searches
 from pytest_kernelpro.pipeline.watch import Watch
 from pytest_kernelpro.proposers.claude import is_configured
+from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
 from pytest_kernelpro.wording import exception_line
@@ -70,7 +71,7 @@ class Runner:
     def _say(self, line: str) -> None:
         """On a terminal one line that changes; in a log, a line each."""
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
-        text = "".join(filter(str.isprintable, f"kernelpro: {line}"))
+        text = as_log_text("".join(filter(str.isprintable, f"kernelpro: {line}")))
         if reporter and sys.stdout.isatty():
             reporter.ensure_newline()
             reporter.write(f"\x1b[K{text[: shutil.get_terminal_size().columns - 1]}\r", flush=True)

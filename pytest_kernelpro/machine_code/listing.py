@@ -8,7 +8,9 @@ from functools import cached_property
 
 from pytest_kernelpro.model import Evidence, Location
 
-_NOT_THE_USERS = re.compile(r"/triton/language/|/cuda[^/]*/.*include/|^/usr/(include|lib)/|/torch/include/")
+_NOT_THE_USERS = re.compile(
+    r"/triton/language/|/cuda[^/]*/.*include/|^/usr/(include|lib)/|/torch/include/|/torch/_inductor/"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,9 @@ def evidence_of(instructions: Sequence[Instruction], where: str = "") -> Evidenc
 
 
 def instruction_mix(instructions: Iterable[Instruction]) -> dict[str, int]:
-    return dict(Counter(instruction.stem for instruction in instructions).most_common(12))
+    counts = Counter(instruction.stem for instruction in instructions).most_common()
+    # A handful of tensor-core instructions can be nearly all of a kernel's work.
+    return {stem: count for rank, (stem, count) in enumerate(counts) if rank < 12 or stem.endswith("MMA")}
 
 
 class ControlFlow:

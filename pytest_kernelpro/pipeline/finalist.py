@@ -12,7 +12,7 @@ from pytest_kernelpro.errors import KernelProError, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
-from pytest_kernelpro.model import Comparison, Kernel, TestResult, Verification, Win
+from pytest_kernelpro.model import Kernel, TestResult, Verification, Win
 from pytest_kernelpro.patch import make_diff, read_source
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import in_words
@@ -81,7 +81,7 @@ class Finalist:
         outside_checks = self._outside_checks() if rig.starts_ahead else None
         self._time_once()
         rig.release(self._checked_worker)
-        times, comparison = self._time_again(against_compile)
+        times, yardstick = self._time_again(against_compile)
         rig.release(*self._fresh_pair)
         sanitizer, files, kernels_after = outside_checks or self._outside_checks()
         assert rig.record.profile
@@ -92,7 +92,7 @@ class Finalist:
             idea=node.proposal.idea,
             diff=make_diff(rig.root, files),
             device=rig.record.profile.device,
-            comparison=comparison,
+            comparison=times.compare(yardstick, "candidate"),
             verification=Verification(
                 tolerance=rig.oracle.describe(),
                 error=checked.error,
@@ -108,7 +108,7 @@ class Finalist:
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
             against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
             kernels_after=kernels_after,
-            old_samples_us=tuple(round(us, 3) for us in times.samples["original"][clock]),
+            old_samples_us=tuple(round(us, 3) for us in times.samples[yardstick][clock]),
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
         )
 
@@ -126,8 +126,11 @@ class Finalist:
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
 
-    def _time_again(self, against_compile: bool) -> tuple[Times, Comparison]:
-        """In new processes. A second copy of the original shows how much two processes differ on this machine."""
+    def _time_again(self, against_compile: bool) -> tuple[Times, str]:
+        """In new processes. A second copy of the original shows how much two processes differ on this machine.
+
+        Gives the times, and the arm of whichever original was faster.
+        """
         rig = self._rig
         original, candidate = self._fresh_pair
         arms = {"original": Arm(original), "control": Arm(rig.original), "candidate": Arm(candidate)}
@@ -149,7 +152,7 @@ class Finalist:
             raise NotFaster(f"{reason}, and a win needs {1 + needed:.2f}× at the low end", comparison.speedup)
         if doubt := times.doubt(yardstick, "candidate"):
             raise NotFaster(doubt, 1.0)
-        return times, comparison
+        return times, yardstick
 
     def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
         """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""
