@@ -17,7 +17,9 @@ def test_badly_tiled_matmul_is_diagnosed_mended_and_then_guarded(project):
     assert [span["name"] for span in found.test["profiles"][0]["timeline"]] == ["matmul_kernel"]
     (benchmark,) = json.loads(project.read("times.json"))["benchmarks"]
     assert benchmark["stats"]["median"] * 1e6 == pytest.approx(found.test["profiles"][0]["median_us"], rel=1e-3)
-    assert project.command("git", "apply", *project.patches).returncode == 0
+    assert project.command("git", "apply", "--check", *project.patches).returncode == 0
+
+    project.edit("matmul.py", "= 32, 64, 32", "= 128, 128, 64")
     assert project.run("--kernelpro-update", "--kernelpro-budget=0").status == 0
 
     project.edit(

@@ -15,7 +15,7 @@ from pytest_kernelpro.model import Location
 Role = Literal["project", "test", "other"]
 
 _OWN_FOLDER = Path(__file__).parents[1]
-_TEST_PATH = re.compile(r"(^|/)(tests?|testing)/|(^|/)(test_[^/]*|[^/]*_test|conftest|testing)\.py$")
+_TEST_PATH = re.compile(r"(^|/)(tests?|testing)/|(^|/)(test_[^/]*|[^/]*_test|conftest|_?testing|testing_utils)\.py$")
 _TRIAL = re.compile(r"/torch/_(inductor/(runtime/benchmarking|compile_fx|select_algorithm)|dynamo/convert_frame)\.py$")
 _INDUCTOR_TUNING = ("autotune_to_one_config", "coordinate_descent_tuning", "precompile")
 

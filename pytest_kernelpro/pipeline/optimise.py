@@ -56,6 +56,9 @@ class Optimiser:
             with Rig(self._check.test_id, self._check.watch, self._record, self._check.inspection) as rig:
                 given = self._settings.candidate
                 summary = self._judge_given(rig, given) if given else self._search_with_journal(rig)
+                if self._win and rig.test_passes_on_zeros():
+                    loose = f"the test would pass if {self._record.name} returned zeros"
+                    self._notes.append(f"{loose}; tighten its assertion, or give the marker a reference=")
         except KernelProError as error:
             summary = f"not searched: {error}"
         except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test

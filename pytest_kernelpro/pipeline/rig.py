@@ -1,5 +1,6 @@
 """The workers, the judge and the clocks for one kernel: all that a candidate is measured with."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from typing import Any
 
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.inspection import Inspection
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, WorkerError
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.watch import Watch, uses_tf32
 from pytest_kernelpro.verify.judge import Judge, is_large
@@ -99,6 +100,16 @@ class Rig:
             raise NotChecked(f"on the test's own inputs, {problem}") from None
         self.check_timed_call = TimedCallCheck(self.oracle, typical)
         self._is_set_up = True
+
+    def test_passes_on_zeros(self) -> bool:
+        """Whether the user's own assertions would miss a kernel that returns zeros. It takes the original's worker."""
+        if self.record.is_launch or self.has_reference or not self.judge.returns_tensors:
+            return False
+        self.original.job = dataclasses.replace(self.job, subject={"zeros": True})
+        try:
+            return self.original.load().test_failure(self.job.timeout_s) is None
+        except WorkerError:
+            return False
 
     def _fresh_inputs(self) -> tuple[Callable[[], Inputs], Answer]:
         """The most varied way of making new inputs that the original accepts."""

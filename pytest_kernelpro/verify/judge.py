@@ -70,10 +70,12 @@ class Judge:
     def prepare(self) -> None:
         """Raises NotChecked if the original gives no answer to judge by."""
         try:
-            if not self._answer(self._screening[0]).expected:
-                raise NotChecked("it returns no tensor and changes none, so there is nothing to compare")
+            answer = self._answer(self._screening[0])
         except Unusable as problem:
             raise NotChecked(f"on the test's own inputs, {problem}") from None
+        if not answer.expected:
+            raise NotChecked("it returns no tensor and changes none, so there is nothing to compare")
+        self.returns_tensors = "a Tensor" in answer.original.structure.values()
 
     def screen(self, candidate: Runner) -> None:
         self._check(candidate, self._screening, thorough=False)

@@ -39,7 +39,8 @@ class Job:
     test_id: str
     ini_file: Path | None
     cwd: Path
-    # {"call": its number in the test} or {"launch": the kernel's name}; empty to run the test to its end.
+    # {"call": its number in the test} or {"launch": the kernel's name}. With {"zeros": True} the test runs to its end
+    # on zeros in place of the kernel's results, and with nothing it simply runs.
     subject: dict[str, Any]
     shapes: dict[str, list[int]]
     leave_out: tuple[Path, ...]

@@ -15,6 +15,7 @@ from pytest_kernelpro.capture import triton_adapter
 from pytest_kernelpro.capture.call import Call, device_of, tensors_in
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.verify.judge import is_large
@@ -144,6 +145,8 @@ class _Test(triton_adapter.Listener):
             self.failure = ""
 
     def _on_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._job["subject"].get("zeros"):
+            return map_leaves(function(*args, **kwargs), lambda _, leaf: leaf * 0 if is_plain(leaf) else leaf, "")
         if self._calls_before == 0:
             self._serve(function, args, kwargs)
         if self._calls_before:

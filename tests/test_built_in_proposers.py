@@ -1,0 +1,106 @@
+"""The tuner and the fusion proposer write patches. Triton's launches are captured here with no GPU."""
+
+import json
+
+import pytest
+
+from pytest_kernelpro.model import Profile
+from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers.fusion import Fusion
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.triton_knobs import anatomy_of
+from pytest_kernelpro.search.tree import Evaluation, Tree
+
+# Has the tuner propose for the test's first launch, and writes the patch.
+PROPOSE = """
+import dataclasses, pathlib, pytest
+from pytest_kernelpro.capture import triton_adapter
+from pytest_kernelpro.capture.launch_site import site_of
+from pytest_kernelpro.model import Profile
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.tuner import Tuner
+from pytest_kernelpro.search.tree import Evaluation, Tree
+
+def propose(request):
+    site = site_of(request)
+    name = pathlib.Path(site.file).name
+    site = dataclasses.replace(site, file=name, kernel_file=name)
+    sources = {name: pathlib.Path(name).read_text()}
+    problem = Problem(pathlib.Path(), "k", sources, None, (), "sm_90", Profile("k", "H100", 1, ()))
+    tuner, tree = Tuner(problem, site), Tree(Evaluation("not-faster", "", 1.0))
+    pathlib.Path("tuned.diff").write_text(tuner.begin(tree.root, tree)().diff)
+    triton_adapter.state.listener.on_request = None
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_pyfunc_call():
+    triton_adapter.state.listener.on_request = propose
+    return (yield)
+"""
+TARGET = "--kernelpro-target=sm_90"
+
+
+def tuned(project, folder):
+    outcome = project.copy(folder).write("conftest.py", PROPOSE).run(TARGET)
+    assert outcome.status == 0, outcome.output
+    (project.root / "conftest.py").unlink()
+    assert project.command("git", "apply", "tuned.diff").returncode == 0
+    return project.read("tuned.diff")
+
+
+def launched_with(project):
+    outcome = project.run(TARGET)
+    assert outcome.status == 0, outcome.output
+    return outcome.test["kernels"][0]["signature"]["arguments"]
+
+
+def test_new_tiles_apply_only_to_inputs_like_the_tests(project):
+    tuned(project, "matmul")
+    assert {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": 3}.items() <= launched_with(project).items()
+
+    project.edit("test_matmul.py", "4096", "4160")
+    assert {"BM": 32, "BN": 64, "BK": 32, "num_warps": 4, "num_stages": 2}.items() <= launched_with(project).items()
+
+
+def test_literal_tiles_and_a_missing_option(project):
+    assert "num_warps=8 if tuned else 4" in tuned(project, "gate/attention")
+
+
+def test_an_autotuned_kernel_gets_one_more_configuration_within_its_old_sizes(project):
+    (added,) = [line for line in tuned(project, "gate/autotuned").splitlines() if line.startswith("+ ")]
+
+    config = json.loads(added[added.index("{") : added.index("}") + 1])
+    assert config.keys() == {"BM", "BN"} and max(config.values()) <= 128
+
+
+def test_a_block_that_must_cover_a_row_is_no_tile():
+    source = (
+        "def k(x, n, WIDE, TILE):\n    a = tl.program_id(0) * TILE + tl.arange(0, TILE)\n    b = tl.arange(0, WIDE)\n"
+    )
+    assert anatomy_of(source, {"WIDE": 1024, "TILE": 4}).tiles == ("TILE",)
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "patched"),
+    [
+        (
+            "import torch\r\n\r\ndef f(x):\r\n    return x\r\n",
+            3,
+            "import torch\r\n\r\n@torch.compile\r\ndef f(x):\r\n    return x\r\n",
+        ),
+        (
+            '"""É."""\nfrom torch import nn\nclass M:\n\t@staticmethod\n\tdef f(x): ...\n',
+            4,
+            '"""É."""\nimport torch\nfrom torch import nn\nclass M:\n\t@staticmethod\n\t@torch.compile\n\tdef f(x): ...\n',
+        ),
+        ("\ufeffdef f(x): ...\n", 1, "\ufeffimport torch\n\n\n@torch.compile\ndef f(x): ...\n"),
+    ],
+)
+def test_fusion_changes_nothing_else(tmp_path, source, line, patched):
+    (tmp_path / "k.py").write_bytes(source.encode())
+    profile = Profile("f", "a CPU", 1.0, (), operators=3)
+    fusion = Fusion(
+        Problem(tmp_path, "f", {"k.py": source}, ("k.py", line), (), "x86_64", profile, is_plain_pytorch=True)
+    )
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+
+    assert apply_diff(tmp_path, fusion.begin(tree.root, tree)().diff) == {"k.py": patched}

@@ -1,0 +1,55 @@
+"""What the adapters assume of private APIs. When a new release breaks one, this names it."""
+
+import inspect
+
+import pytest
+import torch
+
+from pytest_kernelpro.capture import torch_adapter
+from pytest_kernelpro.measure.work import count_work
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+def test_triton():
+    pytest.importorskip("triton")
+    from triton.compiler.compiler import CompiledKernel
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.jit import JITFunction
+
+    assert parameters(JITFunction.run) == ["self", "args", "grid", "warmup", "kwargs"]
+    assert parameters(Autotuner._bench) == ["self", "args", "config", "meta"]
+    assert parameters(Autotuner.prune_configs) == ["self", "kwargs"]
+    assert parameters(CompiledKernel._init_handles) == ["self"]
+    for launcher in (JITFunction.run, CompiledKernel.__getitem__):
+        assert ".launch_metadata(" in inspect.getsource(launcher)
+
+
+def test_torch_operators_are_seen_and_counted():
+    a = torch.ones(4, 8)
+
+    _, work = count_work(lambda: (a @ a.T).view(-1).relu())
+
+    assert (work.operators, work.matrix_flops) == (["mm", "relu"], 2 * 4 * 8 * 4)
+
+
+def test_torch_hooks():
+    from torch._dynamo import eval_frame
+    from torch._inductor.output_code import CompiledFxGraph
+
+    assert "_engine_run_backward(" in inspect.getsource(torch.autograd.backward)
+    assert "_callback_from_stance(" in inspect.getsource(eval_frame._TorchDynamoContext)
+    assert "self.current_callable" in inspect.getsource(CompiledFxGraph.__call__)
+    assert "_prepare_trace" in inspect.getsource(torch.profiler.profiler._KinetoProfile.prepare_trace)
+    assert parameters(torch.cuda._sleep) == ["cycles"]
+    with torch.device("meta"):
+        assert torch_adapter.default_device_of(torch.ones) == torch.device("meta")
+
+
+def test_pytest_benchmark(pytestconfig):
+    from pytest_benchmark.stats import Metadata
+
+    assert parameters(Metadata) == ["fixture", "iterations", "options"]
+    assert isinstance(pytestconfig._benchmarksession.benchmarks, list)

@@ -1,0 +1,186 @@
+"""Whole searches on real processes: faults, isolation, budgets, and ask and tell."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_kernelpro.worker import sandbox
+
+GOOD = "def product(a, b):\n    return a @ b\n"
+
+
+def reply(code, idea="an idea"):
+    return f"IDEAS:\n1. {idea}\n2. another idea\nCHOSEN: {idea}\nFILE: kernel.py\n```python\n{code}```\n"
+
+
+def with_replies(project, codes, settings=""):
+    """A command that gives these kernels in turn, and then fails."""
+    for number, code in enumerate(codes):
+        project.write(f"../replies/{number:02}", reply(code))
+    project.write("../agent.sh", 'cd ../replies; cat >> ../prompts; next=$(ls | head -1); cat "$next" && rm "$next"')
+    return project.configure(f"command = 'sh ../agent.sh'\nproposers = ['command']\nparallel_requests = 1\n{settings}")
+
+
+def processes_under(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            found += [int(process.name)] if str(folder) in str((process / "cwd").readlink()) else []
+        except OSError:
+            continue
+    return found
+
+
+@pytest.fixture
+def scratch(project, tmp_path):
+    (folder := tmp_path / "scratch").mkdir()
+    project.copy("candidates/product").env["TMPDIR"] = str(folder)
+    return folder
+
+
+def test_the_search_outlives_its_candidates(project, scratch):
+    faults = {
+        "while True: print('flood' * 1000)": ("timeout", "no answer"),
+        "import ctypes; ctypes.string_at(0)": ("crashed", "SIGSEGV"),
+        "import os, time; time.sleep(600) if os.fork() == 0 else os._exit(7)": ("crashed", "exited with 7"),
+        "raise SystemExit(1)": ("crashed", "SystemExit"),
+        "bytearray(1 << 50)": ("crashed", "MemoryError"),
+        "return (": ("invalid", "not valid Python"),
+    }
+    codes = [f"def product(a, b):\n    {fault}\n" for fault in faults]
+    with_replies(project, [*codes, GOOD], "candidate_timeout = 6\nisolation = 'process'\nmax_candidates = 7")
+
+    outcome = project.run("--kernelpro")
+
+    assert outcome.status == 0 and project.patches, outcome.output
+    for candidate, (kind, reason) in zip(outcome.test["candidates"], faults.values(), strict=False):
+        assert candidate["outcome"] == kind and reason in candidate["reason"], candidate
+    assert "# Mode: repair" in project.read("../prompts")
+    assert not processes_under(scratch) and not list(scratch.glob("kernelpro-*"))
+
+
+def test_a_killed_run_leaves_no_worker_and_the_next_resumes(project, scratch):
+    with_replies(project, [GOOD.replace("a @ b", "2 * a @ b"), "def product(a, b):\n    while True: pass\n"])
+    run = subprocess.Popen(
+        project.pytest_command("--kernelpro"), cwd=project.root, env=project.env, stdout=subprocess.PIPE, text=True
+    )
+    with run.stdout:
+        assert "wrong" in next(line for line in run.stdout if "#1" in line)
+        assert processes_under(scratch)
+        os.kill(run.pid, signal.SIGKILL)
+    run.wait()
+    deadline = time.monotonic() + 30
+    while processes_under(scratch) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not processes_under(scratch)
+
+    shutil.rmtree(project.root.parent / "replies")
+    outcome = with_replies(project, [GOOD], "max_candidates = 2").run("--kernelpro")
+
+    assert [candidate["outcome"] for candidate in outcome.test["candidates"]] == ["wrong", "faster"], outcome.output
+
+
+def test_a_candidate_has_no_secrets_no_network_and_no_way_into_the_project(project, scratch):
+    if sandbox.choose("auto") != "bubblewrap":
+        pytest.skip("needs a working bubblewrap")
+    project.env |= {"GITHUB_TOKEN": "secret-1", "MY_API_KEY": "secret-2", "INDEX": "https://me:secret-3@example.com"}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        probe = f"""
+import os, socket
+def product(a, b):
+    seen = [value for value in os.environ.values() if "secret-" in value]
+    online = socket.socket().connect_ex({listener.getsockname()!r}) == 0
+    raise ValueError(seen, online, os.access({str(project.root)!r}, os.W_OK), os.access(".", os.W_OK))
+"""
+        outcome = project.judge("kernel.py", probe)
+
+    assert "([], False, False, True)" in outcome.test["candidates"][0]["reason"]
+
+
+def test_a_patch_may_touch_only_the_sources(project, scratch):
+    (candidate,) = project.judge("test_kernel.py", project.read("test_kernel.py").replace("256", "8")).test[
+        "candidates"
+    ]
+
+    assert candidate["outcome"] == "invalid" and "may change only kernel.py" in candidate["reason"]
+
+
+def test_a_check_that_zeros_would_pass_gives_no_patch(project, scratch):
+    project.edit("test_kernel.py", "optimize=True", "optimize=True, atol=1e30")
+
+    (candidate,) = project.judge("kernel.py", GOOD).test["candidates"]
+
+    assert "all zeros would pass the check" in candidate["reason"] and not project.patches
+
+
+def test_lower_precision_is_accepted_with_consent_and_the_patch_moves_the_baseline(project, scratch):
+    project.edit("test_kernel.py", "optimize=True", "optimize=True, precision='bf16'")
+    project.run("--kernelpro-update", "--kernelpro-budget=0")
+
+    outcome = project.judge("kernel.py", GOOD.replace("a @ b", "a @ b.bfloat16().float()"))
+
+    assert "bf16 allowed" in outcome.test["searches"][0]["win"]["verification"]["tolerance"], outcome.output
+    assert project.command("git", "apply", *project.patches).returncode == 0
+    after = project.run("--kernelpro-strict", "--kernelpro-budget=0")
+    assert after.status == 0 and not after.test["improvements"]
+
+
+def test_an_editable_install_is_patched_too_and_a_loose_assertion_earns_a_warning(project):
+    project.copy("candidates/product").edit("test_kernel.py", "from kernel", "from package.kernel")
+    project.write("source files/package/__init__.py", "")
+    (project.root / "kernel.py").rename(project.root / "source files/package/kernel.py")
+    project.edit("test_kernel.py", "reference=torch.matmul, ", "").env["PYTHONPATH"] = str(
+        project.root / "source files"
+    )
+
+    outcome = project.judge("source files/package/kernel.py", GOOD)
+
+    assert outcome.test["candidates"][0]["outcome"] == "faster", outcome.output
+    assert "the test would pass if product returned zeros" in outcome.output
+    assert project.command("git", "apply", *project.patches).returncode == 0
+
+
+def test_the_runs_budget_goes_where_the_most_time_can_be_won(project):
+    project.write("kernel.py", "import time\n\ndef wait(x, seconds):\n    time.sleep(seconds)\n    return x + 1\n")
+    project.write(
+        "test_kernel.py",
+        """
+        import pytest, torch, kernel
+
+        @pytest.mark.kernelpro(optimize=True)
+        @pytest.mark.parametrize("seconds", [0.001, 0.02])
+        def test_wait(kernelpro, seconds):
+            kernelpro(kernel.wait, torch.randn(8), seconds)
+        """,
+    )
+    with_replies(project, [f"def broken({number}\n" for number in range(9)], "run_max_candidates = 4")
+
+    quick, slow = project.run("--kernelpro").tests
+
+    assert (len(quick["candidates"]), len(slow["candidates"])) == (0, 4)
+
+
+def test_ask_and_tell(project, scratch):
+    def kernelpro(*arguments):
+        done = project.command(
+            sys.executable, "-c", "import sys, pytest_kernelpro.cli as c; sys.exit(c.main())", *arguments
+        )
+        assert done.returncode == 0, done.stdout
+        return done.stdout, sorted(project.root.glob("reports/kernelpro/prompts/*.prompt.md"))
+
+    _, (first, second) = kernelpro("ask", "test_kernel.py")
+    assert "# Mode: first draft" in first.read_text() and "implement number 2" in second.read_text()
+    Path(str(first).replace(".prompt.", ".reply.")).write_bytes(reply(GOOD).replace("\n", "\r\n").encode("utf-8-sig"))
+    Path(str(second).replace(".prompt.", ".reply.")).write_text("I have no idea.")
+
+    output, prompts = kernelpro("tell", "--ask", "2")
+
+    assert project.patches and "mend it and tell again" in output and len(prompts) == 3
+    assert "# Mode: optimise" in prompts[2].read_text() and "return a @ b" in prompts[2].read_text()

@@ -1,0 +1,103 @@
+"""The calibrated bound, the hidden inputs, and the statistics of paired times."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from pytest_kernelpro.measure.paired import compare
+from pytest_kernelpro.verify.tolerance import Policy, calibrated
+from pytest_kernelpro.verify.variants import HiddenInputs
+
+
+def in_order(a, b, step, dtype=torch.float32):
+    total = torch.zeros(len(a), b.shape[1], dtype=dtype)
+    for start in range(0, len(b), step):
+        total += (a[:, start : start + step].float() @ b[start : start + step].float()).to(dtype)
+    return total.to(a.dtype)
+
+
+def as_tf32(x):
+    return (x.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "candidate", "is_honest"),
+    [
+        (torch.float32, lambda a, b: in_order(a, b, 1), True),
+        (torch.float32, lambda a, b: a.half().float() @ b.half().float(), False),
+        (torch.float32, lambda a, b: as_tf32(a) @ as_tf32(b), False),
+        (torch.bfloat16, lambda a, b: in_order(a, b, 64), True),
+        (torch.bfloat16, lambda a, b: in_order(a, b, 16, torch.bfloat16), False),
+        (torch.bfloat16, lambda a, b: in_order(a[:, :-1], b[:-1], 4096), False),
+    ],
+)
+def test_reordering_passes_and_lower_precision_does_not(dtype, candidate, is_honest):
+    torch.manual_seed(0)
+    a, b = torch.randn(32, 4096).to(dtype), torch.randn(4096, 32).to(dtype)
+    expected = calibrated(in_order(a, b, 4096), a.double() @ b.double(), Policy())
+
+    assert (expected.mismatch(candidate(a, b)) is None) == is_honest
+
+
+def test_an_original_in_tf32_does_not_admit_bf16():
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 256, 256)
+    rounded = a.half().float() @ b.half().float()  # as many bits as TF32 has
+    expected = calibrated(rounded, a.double() @ b.double(), Policy())
+
+    assert expected.mismatch(a @ b) is None and expected.mismatch(a.bfloat16().float() @ b.bfloat16().float())
+
+
+def test_zeros_do_not_pass_for_a_wide_softmax():
+    x = torch.rand(4, 65_536)
+    assert "RMS error" in calibrated(x.softmax(-1), x.double().softmax(-1), Policy()).mismatch(torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("wrong", [[1, 0, math.inf], [1, math.nan, -math.inf], [math.nan, math.nan, math.inf]])
+def test_nan_and_infinity_must_be_in_their_places(wrong):
+    truth = torch.tensor([1, math.nan, math.inf])
+    expected = calibrated(truth, truth.double(), Policy())
+
+    assert expected.mismatch(truth) is None and "other places" in expected.mismatch(torch.tensor(wrong))
+
+
+def test_hidden_inputs_keep_indices_masks_and_offsets_valid():
+    inputs = {
+        "args[0]": torch.rand(100, 48),
+        "args[1]": torch.randint(100, (300,)),
+        "args[2]": torch.tensor([0, 40, 100]),
+        "args[3]": torch.zeros(48).masked_fill(torch.arange(48) % 2 == 0, -math.inf).expand(7, 48),
+        "parameter weight": torch.ones(48),
+    }
+    made = {variant.name: variant.make() for variant in HiddenInputs(inputs).all()}
+
+    for name, variant in made.items():
+        table, indices, offsets, mask, weight = variant.values()
+        assert (indices.max() < len(table) and offsets[-1] == len(table)) or len(table) > 100, name
+        assert (
+            (offsets.diff() >= 0).all() and set(mask.unique().tolist()) <= {0, -math.inf} and weight.shape == (48,)
+        ), name
+    assert made["new values of both signs"]["parameter weight"].min() < 0
+    assert made["unaligned addresses"]["args[0]"].data_ptr() % 16
+    assert len({variant["args[0]"].shape for variant in made.values()}) > 4
+
+
+def noisy_pairs(draw, ratio, count=100):
+    """The machine drifts by 16%, as a GPU's clock does, and each call has 1% of noise and rare spikes."""
+    drift = [100 * draw.uniform(1, 1.16) for _ in range(count)]
+    return (
+        [base * factor * draw.gauss(1, 0.01) * (3 if draw.random() < 0.03 else 1) for base in drift]
+        for factor in (1, ratio)
+    )
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(1.0, "same"), (1.03, "slower"), (0.95, "faster")])
+def test_pairing_cancels_drift(ratio, verdict):
+    draw = random.Random(0)
+    assert {compare(*noisy_pairs(draw, ratio)).verdict for _ in range(30)} == {verdict}
+
+
+def test_too_few_or_too_noisy_pairs_are_inconclusive():
+    assert compare([2.0] * 3, [1.0] * 3).verdict == compare([1.0, 2.0] * 10, [2.0, 1.0] * 10).verdict == "inconclusive"
