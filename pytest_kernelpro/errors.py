@@ -24,6 +24,9 @@ class ProposerError(KernelProError):
 class UnusableReply(ProposerError):
     """One reply was of no use. The next may be."""
 
+    # Whether the fault was the service's rather than the model's.
+    may_pass = False
+
 
 class WorkerError(KernelProError):
     """A worker could not do what it was asked."""

@@ -88,9 +88,9 @@ def test_a_block_that_must_cover_a_row_is_no_tile():
             "import torch\r\n\r\n@torch.compile\r\ndef f(x):\r\n    return x\r\n",
         ),
         (
-            '"""É."""\nfrom torch import nn\nclass M:\n\t@staticmethod\n\tdef f(x): ...\n',
+            '"É"\nfrom torch import nn\nclass M:\n\t@staticmethod\n\tdef f(x): ...\n',
             4,
-            '"""É."""\nimport torch\nfrom torch import nn\nclass M:\n\t@staticmethod\n\t@torch.compile\n\tdef f(x): ...\n',
+            '"É"\nimport torch\nfrom torch import nn\nclass M:\n\t@staticmethod\n\t@torch.compile\n\tdef f(x): ...\n',
         ),
         ("\ufeffdef f(x): ...\n", 1, "\ufeffimport torch\n\n\n@torch.compile\ndef f(x): ...\n"),
     ],

@@ -44,8 +44,11 @@ def test_torch_hooks():
     assert "self.current_callable" in inspect.getsource(CompiledFxGraph.__call__)
     assert "_prepare_trace" in inspect.getsource(torch.profiler.profiler._KinetoProfile.prepare_trace)
     assert parameters(torch.cuda._sleep) == ["cycles"]
-    with torch.device("meta"):
+    torch.set_default_device("meta")
+    try:
         assert torch_adapter.default_device_of(torch.ones) == torch.device("meta")
+    finally:
+        torch.set_default_device(None)
 
 
 def test_pytest_benchmark(pytestconfig):

@@ -136,6 +136,10 @@ class Optimiser:
         if not quick and not writers and len(self._tree.nodes) == 1:
             raise NotChecked(f"{'; '.join(obstacles) or 'no proposer is switched on'}; {_REMEDY}")
         self._notes += obstacles if quick else []
+        names = [proposer.name for proposer in (*writers, *quick)]
+        terms = repr((names, settings.budget, settings.max_candidates, settings.max_tokens, settings.max_dollars))
+        if journal.finished_with == terms:
+            return "it had been done before, and the kernel is unchanged"
 
         def on_node(node: Node) -> None:
             self._on_node(journal, node)
@@ -155,6 +159,8 @@ class Optimiser:
         # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
         seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
         journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)
+        if not search.was_hampered and not self._allowance.is_limited:
+            journal.finish(terms)
         self._notes += search.notes + ([f"{ledger.tokens:,.0f} tokens used"] if ledger.tokens else [])
         return stopped
 

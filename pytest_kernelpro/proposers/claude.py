@@ -34,6 +34,8 @@ def is_configured(settings: Settings) -> bool:
 class _Passing(UnusableReply):
     """A failure that may be gone on the next attempt."""
 
+    may_pass = True
+
     def __init__(self, cause: str, wait_s: float = 0.0) -> None:
         super().__init__(cause)
         self.wait_s = wait_s

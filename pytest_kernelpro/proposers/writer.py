@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from pytest_kernelpro.errors import ProposerError, UnusableReply
+from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers import prompt, reply
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
@@ -82,7 +82,7 @@ class Command:
             self._running.discard(process)
         if process.returncode:
             said = errors.decode(errors="replace").strip().rpartition("\n")[2][-200:]
-            raise UnusableReply(f"{self._arguments[0]} exited with {process.returncode}: {said}")
+            raise ProposerError(f"{self._arguments[0]} exited with {process.returncode}: {said}")
         return output.decode(errors="replace"), []
 
     def stop(self) -> None:

@@ -26,6 +26,8 @@ class Journal:
         # Prompts that wait for an agent's reply: by name, their node and their state.
         self.asked: dict[str, tuple[int, dict[str, Any]]] = {}
         self.times_asked = 0
+        # The proposers and limits with which the search last came to its end.
+        self.finished_with = ""
 
     def __enter__(self) -> "Journal":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +76,7 @@ class Journal:
             self.times_asked += 1
         elif "answered" in record:
             del self.asked[record["answered"]]
+        self.finished_with = record.get("finished", self.finished_with)
         self.seconds_spent = record.get("seconds", self.seconds_spent)
         self.tokens_spent = record.get("tokens", self.tokens_spent)
         self.dollars_spent = record.get("dollars", self.dollars_spent)
@@ -95,6 +98,9 @@ class Journal:
     def spend(self, **totals: float) -> None:
         """`seconds`, `tokens` and `dollars` so far."""
         self._append(totals)
+
+    def finish(self, terms: str) -> None:
+        self._append({"finished": terms})
 
     def ask(self, name: str, node: Node, state: dict[str, Any]) -> None:
         record = {"asked": name, "node": node.id, "state": state}

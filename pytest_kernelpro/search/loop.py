@@ -49,6 +49,8 @@ class Search:
     on_node: Callable[[Node], None] = lambda _: None
     now: Callable[[], float] = time.monotonic
     notes: list[str] = field(default_factory=list)
+    # Set when a proposer could not work at all, as with a bad key, so that another run may get further.
+    was_hampered: bool = False
 
     def __post_init__(self) -> None:
         self._began, self._earlier_s = self.now(), self.tree.nodes[-1].at_s
@@ -135,6 +137,7 @@ class Search:
         cause = str(result) if isinstance(result, ProposerError) else f"it failed with {result!r}"
         self.notes.append(f"{proposer.name}: {cause}")
         self._unusable[proposer.name] += 1
+        self.was_hampered |= not isinstance(result, UnusableReply) or result.may_pass
         may_go_on = isinstance(result, UnusableReply) and self._unusable[proposer.name] < MAX_UNUSABLE_REPLIES
         if not may_go_on and proposer in self._active:
             self._active.remove(proposer)

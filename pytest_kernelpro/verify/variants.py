@@ -197,6 +197,8 @@ class HiddenInputs:
         }
         for name, shape in shapes.items():
             tensor = inputs[name].detach()
+            if tensor.dim() == 1 and _is_sorted_index(tensor):  # offsets keep their order and both their ends
+                tensor = tensor[torch.linspace(0, len(tensor) - 1, shape[0], device=tensor.device).round().long()]
             for dim, size in enumerate(shape):
                 if size > tensor.shape[dim] > 0:
                     tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
@@ -219,11 +221,14 @@ def _is_mask(tensor: torch.Tensor) -> bool:
     return bool(zero.any() and not zero.all() and ((zero | (sample == 1)).all() or (zero | (sample <= -1e4)).all()))
 
 
-def _may_shuffle(name: str, tensor: torch.Tensor) -> bool:
+def _is_sorted_index(tensor: torch.Tensor) -> bool:
     """Sorted integers are likely offsets, which have to stay sorted."""
     flat = without_broadcast(tensor).flatten()
-    is_index = not is_inexact(tensor) and tensor.dtype != torch.bool
-    return is_argument(name) and flat.numel() > 1 and not (is_index and bool((flat[1:] >= flat[:-1]).all()))
+    return tensor.dtype in (torch.int32, torch.int64) and len(flat) > 1 and bool((flat[1:] >= flat[:-1]).all())
+
+
+def _may_shuffle(name: str, tensor: torch.Tensor) -> bool:
+    return is_argument(name) and tensor.numel() > 1 and not _is_sorted_index(tensor)
 
 
 def _with_valid_indices(tensor: torch.Tensor, moves: dict[int, int]) -> torch.Tensor:
