@@ -1,6 +1,7 @@
 """What the gate adds to a suite of Triton tests, cold and warm, and how that grows with the number of kernels.
 
-On a GPU it is compared with plain pytest. With none, under --kernelpro-target, with the same run with no marker.
+On a GPU it is compared with plain pytest. With none, under --kernelpro-target, with a run that compiles the kernels
+and reads none, since there the suite cannot run without the plugin.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 SUITE = """
 import os, pytest, torch, triton, triton.language as tl
 
-pytestmark = [pytest.mark.kernelpro] if os.environ["MARKED"] == "1" else []
+pytestmark = pytest.mark.kernelpro(kernels=os.environ["KERNELS"] or None)
 
 @triton.jit
 def kernel(x_ptr, y_ptr, width, SHIFT: tl.constexpr):
@@ -35,47 +36,55 @@ def test_softmax(shift):
 """
 
 
-def seconds(folder: Path, marked: bool, *flags: str) -> float:
+def seconds(folder: Path, gated: bool, *flags: str) -> float:
     on_gpu = torch.cuda.is_available()
-    mode = ["--kernelpro-target=sm_90"] if not on_gpu else ["--kernelpro"] if marked else []
+    mode = ["--kernelpro-target=sm_90"] if not on_gpu else ["--kernelpro"] if gated else []
     caches = {"TRITON_CACHE_DIR": str(folder / ".triton"), "KERNELPRO_CACHE": str(folder / ".kernelpro")}
     began = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *mode, *flags],
         cwd=folder,
-        env=os.environ | caches | {"MARKED": str(int(marked))},
+        env=os.environ | caches | {"KERNELS": "" if gated else "none"},
         check=True,
         capture_output=True,
     )
     return time.perf_counter() - began
 
 
-def measure(count: int, repeats: int) -> dict[str, float]:
+def measure(count: int, repeats: int, jobs: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "pytest.ini").write_text("[pytest]\n")
         (folder / "test_suite.py").write_text(SUITE.format(count=count))
-        compiling = seconds(folder, False)
-        reading = seconds(folder, True, "--kernelpro-update")
+        compiling = seconds(folder, False, "-n", str(jobs))
+        reading = seconds(folder, True, "-n", str(jobs), "--kernelpro-update")
         pairs = [(seconds(folder, False), seconds(folder, True, "--kernelpro-strict")) for _ in range(repeats)]
     plain, gated = (statistics.median(times) for times in zip(*pairs, strict=True))
+    cold = {
+        "cold_compile_s_each": round((compiling - plain) / count, 3),
+        "cold_gate_s_each": round((reading - plain) / count, 3),
+    }
     return {
         "kernels": count,
         "warm_plain_s": round(plain, 2),
         "warm_gated_s": round(gated, 2),
         "warm_overhead": round(statistics.median(after / before - 1 for before, after in pairs), 3),
-        "cold_compile_s_each": round((compiling - plain) / count, 3),
-        "cold_gate_s_each": round((reading - plain) / count, 3),
-    }
+    } | ({} if jobs else cold)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", type=int, nargs="*", default=[50, 500])
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=0, help="fill the caches in parallel, and report no cold cost")
     arguments = parser.parse_args()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"no GPU, {os.cpu_count()} cores"
-    print(json.dumps({"device": device, "runs": [measure(n, arguments.repeats) for n in arguments.kernels]}, indent=1))
+    print(
+        json.dumps(
+            {"device": device, "runs": [measure(n, arguments.repeats, arguments.jobs) for n in arguments.kernels]},
+            indent=1,
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -64,6 +64,16 @@ def test_a_real_error_still_fails(suite, name):
     assert not suite[0][name]["passed"]
 
 
+def test_unmarked_gpu_tests_are_skipped_and_other_tests_run(project):
+    source = (
+        "import torch\nfrom kernel import Square\n" + one_test("gpu") + "def test_cpu(): assert torch.ones(1) == 2\n"
+    )
+
+    outcome = project.copy("gate/backward").write("test_kernel.py", source).run(TARGET)
+
+    assert "1 failed, 1 skipped" in outcome.output and "FAILED test_kernel.py::test_cpu" in outcome.output
+
+
 def test_a_kernel_that_does_not_compile_fails(project):
     outcome = project.copy("gate/backward").edit("kernel.py", "tl.arange(0, BLOCK)", "tl.arange(0, 1000)").run(TARGET)
 

@@ -36,6 +36,7 @@ class Tally:
 
     name: str
     arch: str
+    has_own_kernel: bool = False
     grids: list[tuple[int, ...]] = field(default_factory=list)
     places: dict[str, list[Location | None]] = field(default_factory=lambda: {key: [] for key in _TRAIT_OF.values()})
 
@@ -66,7 +67,10 @@ class Recorder(triton_adapter.Listener):
     def calls(self) -> list[CallLaunches]:
         """For each function, the most that any one call of it did."""
         worst: dict[tuple[str, str], dict[str, list[Location | None]]] = {}
-        for tally in self._tallies[self.has_scopes]:
+        tallies = self._tallies[self.has_scopes]
+        # Beside a function that launches the project's kernels, one that launches none is a reference or set-up.
+        own = {tally.name for tally in tallies if tally.has_own_kernel}
+        for tally in tallies if self.has_scopes or not own else [tally for tally in tallies if tally.name in own]:
             places = worst.setdefault((tally.name, tally.arch), tally.places)
             places |= {trait: max(places[trait], tally.places[trait], key=len) for trait in places}
         return [
@@ -172,19 +176,17 @@ class Recorder(triton_adapter.Listener):
         if tally := self._scope or self._tally_of(caller.entry):
             tally.places[_TRAIT_OF[event]].append(caller.location)
             tally.grids.append(grid)
+        if event != "launch":
+            return
         seen = self._seen[self.in_scope]
-        if (
-            event == "launch"
-            and symbol not in seen
-            and symbol != self._just_launched
-            and not triton_adapter.is_launching()
-        ):
-            origin: Origin = "cuda"
-            if caller.in_inductor:
-                origin = "inductor"
-            elif cupti.launched_by_vendor_library():
-                origin = "library"
+        is_triton = symbol == self._just_launched or triton_adapter.is_launching()
+        if not is_triton and symbol not in seen:
+            origin: Origin = (
+                "inductor" if caller.in_inductor else "library" if cupti.launched_by_vendor_library() else "cuda"
+            )
             seen[symbol] = Sighting(symbol, origin, self._arch, None)
+        if tally and (is_triton or seen[symbol].origin != "library"):
+            tally.has_own_kernel = True
 
     def _tally_of(self, entry: FrameType | None) -> Tally | None:
         """With no scope, each call from the test into the project's code is one call."""

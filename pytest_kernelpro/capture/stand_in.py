@@ -75,6 +75,8 @@ class StandInGpu(TorchFunctionMode):
         self.values_unknown = False
         self.values_read = False
         self.compile_skipped = False
+        # Called in place of anything that needs the GPU, while a test runs that nobody asked to have gated.
+        self.refuse: Callable[[], None] | None = None
 
     def install(self) -> None:
         answer_as(self.targets[0])
@@ -153,6 +155,8 @@ class StandInGpu(TorchFunctionMode):
             return self._attribute(function, args[0], on_gpu)
         args, wanted = _move_to_cpu(function, name, args, kwargs)
         self.gpu_used |= on_gpu or bool(wanted)
+        if self.refuse and (on_gpu or wanted):
+            self.refuse()
         if name in ("cuda", "cpu"):
             function, args, kwargs = torch.Tensor.to, (args[0], "cpu"), {}
         if name in ("pin_memory", "record_stream"):

@@ -5,8 +5,8 @@ import json
 import shutil
 import sys
 import traceback
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,8 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
         if _SETTINGS not in item.stash:
-            return (yield)
+            with self._skipping_gpu_work():
+                return (yield)
         watch = Watch(self._environment, item.stash[_SETTINGS], item.path, time_launches=wants_times(self._config))
         self._config.stash[CALL_HANDLER] = watch.call
         try:
@@ -135,6 +136,18 @@ class Runner:
         finally:
             del self._config.stash[CALL_HANDLER]
             self._finished = watch
+
+    @contextmanager
+    def _skipping_gpu_work(self) -> Iterator[None]:
+        """Under a target an unmarked GPU test believes that there is a GPU, and would fail or pass on garbage."""
+        stand_in = self._environment.stand_in
+        if stand_in:
+            stand_in.refuse = lambda: pytest.skip("needs a GPU, and has no kernelpro marker")
+        try:
+            yield
+        finally:
+            if stand_in:
+                stand_in.refuse = None
 
     # Outermost, because only the finished report tells how a unittest case or an xfail ended.
     @pytest.hookimpl(wrapper=True, tryfirst=True)

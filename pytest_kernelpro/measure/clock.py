@@ -12,10 +12,26 @@ from pytest_kernelpro.capture.torch_adapter import hold_stream
 T = TypeVar("T")
 Clock = Literal["device", "wall"]
 
-# About 150 µs: long enough for the host to queue the call before the GPU reaches it.
+# About 150 µs.
 HEAD_START_CYCLES = 300_000
 # Bound here, so that code under test cannot swap them.
 _synchronize, _record, _elapsed_ms = torch.cuda.synchronize, torch.cuda.Event.record, torch.cuda.Event.elapsed_time
+
+
+class _HeadStart:
+    """How long the GPU is held up, so that the host has queued the whole call before its first kernel starts."""
+
+    _CYCLES_PER_NS, _MOST_CYCLES = 2, 4_000_000
+
+    def __init__(self) -> None:
+        self.cycles = HEAD_START_CYCLES
+
+    def learn(self, host_ns: int) -> None:
+        wanted = max(2 * self._CYCLES_PER_NS * host_ns, 0.9 * self.cycles, HEAD_START_CYCLES)
+        self.cycles = int(min(wanted, self._MOST_CYCLES))
+
+
+_head_start = _HeadStart()
 
 
 @functools.cache
@@ -33,10 +49,12 @@ def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tupl
     if on_gpu and clock == "device":
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         _cache_filler(device).zero_()
-        hold_stream(HEAD_START_CYCLES)
+        hold_stream(_head_start.cycles)
+        began = perf_counter_ns()
         _record(start)
         result = run()
         _record(end)
+        _head_start.learn(perf_counter_ns() - began)
 
         def elapsed_us() -> float:
             _synchronize()

@@ -41,7 +41,7 @@ class Check:
 
     def run(self) -> TestResult:
         watch, rules = self.watch, self.watch.environment.rules
-        gaps = self._compile_unreached() if self.stopped else []
+        gaps = self._compile_unreached() if self.stopped and not triton_adapter.state.problem else []
         watch.profile_launches()
         self.inspection = inspection = watch.inspect()
         self.calls = watch.recorder.calls()

@@ -118,6 +118,11 @@ class Judge:
             try:
                 got = self._check_one(candidate, answer, thorough=thorough, own_inputs=index == 0)
             except (Wrong, KernelRaised, WorkerDied) as problem:
+                if variant.shortened and self.oracle.ignores_surplus(answer, *variant.shortened):
+                    checked.dropped[variant.name] = (
+                        "the sizes do not match, and the original merely ignores the surplus"
+                    )
+                    continue
                 raise type(problem)(f"{problem}, on {variant.name}") from None
             checked.tried.append(variant.name)
             if thorough:

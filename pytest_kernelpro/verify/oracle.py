@@ -73,6 +73,21 @@ class Oracle:
         except WorkerError as error:
             raise Unusable(f"the original {error}") from None
 
+    def ignores_surplus(self, answer: Answer, dim: int, old: int, new: int) -> bool:
+        """Whether the original gives the same once the longer tensors are cut down to match."""
+        cut = {
+            name: tensor.detach().narrow(dim, 0, new).contiguous()
+            for name, tensor in tensors_in(answer.inputs).items()
+            if tensor.dim() and tensor.shape[dim] == old
+        }
+        request = dataclasses.replace(answer.request, gradients=False)
+        try:
+            whole, part = (self.original.run(inputs, request) for inputs in (answer.inputs, answer.inputs | cut))
+        except WorkerError:
+            return False
+        trimmed = {name: t.narrow(dim, 0, new) if name in cut else t for name, t in whole.changed.items()}
+        return same_results(dataclasses.replace(whole, changed=trimmed), part)
+
     def _answer(self, inputs: Inputs, request: Request) -> Answer:
         run = self.original.run(inputs, request)
         if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):

@@ -15,7 +15,7 @@ from pytest_kernelpro.measure import paired
 from pytest_kernelpro.measure.clock import Clock
 from pytest_kernelpro.model import Comparison
 from pytest_kernelpro.verify import tolerance
-from pytest_kernelpro.verify.judge import problem_with, side_effect
+from pytest_kernelpro.verify.judge import is_large, problem_with, side_effect
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.runner import Request, Run, Runner
 from pytest_kernelpro.wording import duration
@@ -78,15 +78,19 @@ def race(
 ) -> Times:
     """Stops early once any one arm has run for `seconds`, or the whole for five times as long."""
     order = random.Random()
-    times = Times(device_of(fresh()).type == "cuda", {name: {} for name in arms})
+    inputs = fresh()
+    times = Times(device_of(inputs).type == "cuda", {name: {} for name in arms})
+    # Handing over many gigabytes takes far longer than the call, so such a race is kept to what the statistics need.
+    wall_every, patience = (2, 1) if is_large(inputs) else (_WALL_EVERY, 5)
+    del inputs
     spent_us = dict.fromkeys(arms, 0.0)
-    least = paired.MIN_PAIRS * (_WALL_EVERY if times.on_gpu else 1) + 1
-    deadline = time.monotonic() + 5 * seconds
+    least = paired.MIN_PAIRS * (wall_every if times.on_gpu else 1) + 1
+    deadline = time.monotonic() + patience * seconds
     with _one_thread():
         for number in range(-_WARM_UP_ROUNDS, rounds):
             if number >= least and (max(spent_us.values()) > seconds * 1e6 or time.monotonic() > deadline):
                 break
-            clock: Clock = "device" if times.on_gpu and number % _WALL_EVERY else "wall"
+            clock: Clock = "device" if times.on_gpu and number % wall_every else "wall"
             inputs, seed = fresh(), order.getrandbits(31)
             runs = {
                 name: arms[name].runner.run(inputs, dataclasses.replace(arms[name].request, clock=clock, seed=seed))

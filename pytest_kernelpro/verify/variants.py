@@ -20,6 +20,8 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 class Variant:
     name: str
     make: Callable[[], Inputs]
+    # Set where one tensor is shorter along this dimension than others that were as long: (dimension, old, new size).
+    shortened: tuple[int, int, int] | None = None
 
 
 class HiddenInputs:
@@ -185,7 +187,7 @@ class HiddenInputs:
             if plan not in seen:
                 seen.append(plan)
                 listed = ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in plan.values() if shape))
-                yield Variant(f"sizes {listed}", functools.partial(self._resized, plan))
+                yield Variant(f"sizes {listed}", functools.partial(self._resized, plan), _shortened(shapes, plan))
 
     def _resized(self, shapes: dict[str, tuple[int, ...]]) -> Inputs:
         inputs = self.refreshed()
@@ -210,6 +212,15 @@ class HiddenInputs:
 
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor * self._noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+
+
+def _shortened(shapes: dict[str, tuple[int, ...]], plan: dict[str, tuple[int, ...]]) -> tuple[int, int, int] | None:
+    moved = [name for name in shapes if plan[name] != shapes[name]]
+    for dim in (0, -1) if len(moved) == 1 else ():
+        old, new = shapes[moved[0]][dim], plan[moved[0]][dim]
+        if new < old and any(shape and shape[dim] == old for shape in plan.values() if shape is not plan[moved[0]]):
+            return dim, old, new
+    return None
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

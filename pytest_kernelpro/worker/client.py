@@ -187,7 +187,7 @@ class Worker:
     def run(self, inputs: Inputs, request: Request) -> Run:
         self.wait_until_ready()
         tensors, large = tensors_in(inputs), is_large(inputs)
-        self._calls += 1
+        self._calls, usual_ends = self._calls + 1, self._output_ends
         rotates = not large and request.poison is None and not request.precise
         slots, ends = plan(tensors, keep_layout=True, turn=self._calls % _POOL_SIZE if rotates else 0)
         if large and device_of(inputs).type == "cuda":
@@ -208,6 +208,8 @@ class Worker:
             if large and not request.keep_outputs:
                 self._inputs.release_device()
                 self._outputs.release_device()
+                if request.precise:  # or every later call would be given room for fp64 results
+                    self._output_ends = usual_ends
 
     def _call(self, inputs: Inputs, slots: dict[str, Slot], request: Request, large: bool) -> tuple[Message, float]:
         if request.poison is not None:
