@@ -19,9 +19,9 @@ def _field_types(kind: type) -> dict[str, Any]:
 
 
 def _build(kind: Any, data: Any) -> Any:
+    if data is None or isinstance(data, str | int | float):
+        return data
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if data is None:
-        return None
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = _field_types(kind)
         return kind(**{name: _build(fields[name], value) for name, value in data.items()})

@@ -15,6 +15,7 @@ from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.wording import unknown_name
 
 TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
+CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 PROPOSERS = ("tuner", "fusion", "claude", "command")
 
@@ -70,6 +71,11 @@ class Settings:
     expect: tuple[str, ...] = ()
     reference: Callable[..., Any] | None = None
     optimize: bool = False
+
+    @property
+    def uses_claude(self) -> bool:
+        has_credentials = self.provider != "anthropic" or any(map(os.environ.get, CREDENTIALS))
+        return "claude" in self.proposers and has_credentials
 
 
 def normalise_target(text: str) -> str:

@@ -1,6 +1,5 @@
 """What travels from a test to the controller, as a JSON string on its report, so that xdist can carry it."""
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +24,7 @@ class Message:
     usage_error: str = ""
 
     def attach_to(self, report: pytest.TestReport) -> None:
-        report.kernelpro = json.dumps(dataclasses.asdict(self))  # type: ignore[attr-defined]
+        report.kernelpro = json.dumps(self, default=vars)  # type: ignore[attr-defined]
 
     @classmethod
     def take_from(cls, report: pytest.TestReport) -> "Message | None":

@@ -27,7 +27,6 @@ from pytest_kernelpro.pipeline.conclude import conclude, with_verdict
 from pytest_kernelpro.pipeline.environment import Environment
 from pytest_kernelpro.pipeline.searches import Searches
 from pytest_kernelpro.pipeline.watch import Watch
-from pytest_kernelpro.proposers.claude import is_configured
 from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
@@ -51,7 +50,7 @@ class Runner:
 
     def pytest_report_header(self) -> list[str]:
         settings = self._environment.settings
-        if settings.budget == 0 or settings.candidate or settings.target or not is_configured(settings):
+        if settings.budget == 0 or settings.candidate or settings.target or not settings.uses_claude:
             return []
         return [
             f"kernelpro: the sources of kernels marked optimize=True are sent to {settings.model} ({settings.provider})"

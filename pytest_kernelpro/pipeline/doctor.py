@@ -8,7 +8,6 @@ import torch
 from pytest_kernelpro import tools
 from pytest_kernelpro.capture import cupti, triton_adapter
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.proposers.claude import is_configured
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.worker import sandbox
@@ -36,7 +35,7 @@ def examine() -> Iterator[Line]:
         yield name, bool(tools.find(name)), tools.find(name) or without
     isolation = sandbox.choose("auto")
     yield "bubblewrap", isolation == "bubblewrap", f"candidates run in {sandbox.DESCRIPTIONS[isolation]}"
-    has_key = is_configured(Settings())
+    has_key = Settings().uses_claude
     yield (
         "Claude",
         has_key,

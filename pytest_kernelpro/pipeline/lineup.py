@@ -32,7 +32,7 @@ def built_in(problem: Problem, settings: Settings) -> tuple[list[Proposer], list
 
 def writers(problem: Problem, settings: Settings, ledger: Ledger) -> list[Writer]:
     models: list[Model] = []
-    if claude.is_configured(settings):
+    if settings.uses_claude:
         models.append(
             claude.Claude(settings, ledger, GPUS[problem.arch].shared_bytes if problem.arch in GPUS else 48 << 10)
         )

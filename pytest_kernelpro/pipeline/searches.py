@@ -46,6 +46,8 @@ class Searches:
 
     def run_waiting(self) -> Iterator[TestResult]:
         """Those with the most time to win go first, and get the most."""
+        if not self._waiting:
+            return
         from pytest_kernelpro.pipeline.optimise import Optimiser
 
         self._waiting.sort(key=lambda waiting: -waiting.winnable_us)

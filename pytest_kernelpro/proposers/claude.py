@@ -9,13 +9,12 @@ from pytest_kernelpro.errors import ProposerError, UnusableReply
 from pytest_kernelpro.proposers import model_tools
 from pytest_kernelpro.proposers.prompt import INSTRUCTIONS, Prompt
 from pytest_kernelpro.search.ledger import Ledger
-from pytest_kernelpro.settings import Settings
+from pytest_kernelpro.settings import CREDENTIALS, Settings
 
 REPLY_TOKENS = 32_000
 MAX_TOOL_ROUNDS = 12
 # The SDK would obey any retry-after, so retrying is done here.
 MAX_ATTEMPTS, LONGEST_WAIT_S = 3, 60.0
-_CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _CUT_OFF = {
     None: "the stream was cut before the reply ended",
@@ -23,12 +22,6 @@ _CUT_OFF = {
     "max_tokens": "the reply hit its limit on tokens",
     "model_context_window_exceeded": "the sources do not fit in the model's context",
 }
-
-
-def is_configured(settings: Settings) -> bool:
-    return "claude" in settings.proposers and (
-        settings.provider != "anthropic" or any(map(os.environ.get, _CREDENTIALS))
-    )
 
 
 class _Passing(UnusableReply):
@@ -169,6 +162,6 @@ class Claude:
 def _scrubbed(text: object) -> str:
     """A server may quote the key back, and this text goes into the report."""
     line = " ".join(str(text).split())
-    for secret in filter(None, map(os.environ.get, _CREDENTIALS)):
+    for secret in filter(None, map(os.environ.get, CREDENTIALS)):
         line = line.replace(secret, "***")
     return line[:300]
