@@ -16,10 +16,11 @@ from pathlib import Path
 
 import torch
 
+READ_NOTHING = {"kernels": "none", "waive": {"KP002": "nothing is read"}}
 SUITE = """
-import os, pytest, torch, triton, triton.language as tl
+import json, os, pytest, torch, triton, triton.language as tl
 
-pytestmark = pytest.mark.kernelpro(kernels=os.environ["KERNELS"] or None)
+pytestmark = pytest.mark.kernelpro(**json.loads(os.environ["MARKER"]))
 
 @triton.jit
 def kernel(x_ptr, y_ptr, width, SHIFT: tl.constexpr):
@@ -44,7 +45,7 @@ def seconds(folder: Path, gated: bool, *flags: str) -> float:
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *mode, *flags],
         cwd=folder,
-        env=os.environ | caches | {"KERNELS": "" if gated else "none"},
+        env=os.environ | caches | {"MARKER": json.dumps({} if gated else READ_NOTHING)},
         check=True,
         capture_output=True,
     )

@@ -99,4 +99,6 @@ def test_six_gigabytes_of_input_are_verified_on_the_device(project):
 
     win = outcome.test["searches"][0]["win"]
     assert outcome.status == 0 and win, outcome.output
-    assert "in fp64" in win["verification"]["tolerance"] and not win["verification"]["inputs_dropped"]
+    assert (
+        "against the original in fp64" in win["verification"]["tolerance"] and not win["verification"]["inputs_dropped"]
+    )

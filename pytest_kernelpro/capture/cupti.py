@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -76,17 +77,23 @@ def _process() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def launched_by_vendor_library() -> bool:
-    """Inside a launch callback: whether PyTorch or an NVIDIA library asked for the launch."""
-    frames = (ctypes.c_void_p * 128)()
-    files = []
-    for address in frames[: _process().backtrace(frames, len(frames))]:
-        info = _AddressInfo()
-        if _process().dladdr(ctypes.c_void_p(address), ctypes.byref(info)) and info.file:
-            files.append(info.file.decode(errors="replace"))
-    driver = next((index for index, file in enumerate(files) if "libcuda.so" in file), len(files))
-    caller = next((file for file in files[driver:] if not _PLUMBING.search(file)), "")
-    return bool(_VENDOR_LIBRARY.search(caller))
+@functools.cache
+def _file_at(address: int) -> str:
+    info = _AddressInfo()
+    found = _process().dladdr(ctypes.c_void_p(address), ctypes.byref(info)) and info.file
+    return str(info.file.decode(errors="replace")) if found else ""
+
+
+@functools.cache
+def launched_by_vendor_library(symbol: str) -> bool:
+    """Inside the kernel's launch callback: whether PyTorch or an NVIDIA library asked for the launch.
+
+    Once for each kernel, and no further up the stack than needed: dladdr takes milliseconds in PyTorch's libraries.
+    """
+    frames = (ctypes.c_void_p * 48)()
+    files = map(_file_at, frames[: _process().backtrace(frames, len(frames))])
+    from_driver = itertools.dropwhile(lambda file: "libcuda.so" not in file, files)
+    return bool(_VENDOR_LIBRARY.search(next((file for file in from_driver if file and not _PLUMBING.search(file)), "")))
 
 
 def _grid_of(call: _ApiCall) -> tuple[int, ...]:

@@ -182,7 +182,7 @@ class Recorder(triton_adapter.Listener):
         is_triton = symbol == self._just_launched or triton_adapter.is_launching()
         if not is_triton and symbol not in seen:
             origin: Origin = (
-                "inductor" if caller.in_inductor else "library" if cupti.launched_by_vendor_library() else "cuda"
+                "inductor" if caller.in_inductor else "library" if cupti.launched_by_vendor_library(symbol) else "cuda"
             )
             seen[symbol] = Sighting(symbol, origin, self._arch, None)
         if tally and (is_triton or seen[symbol].origin != "library"):

@@ -133,13 +133,13 @@ class Finalist:
         """
         rig = self._rig
         original, candidate = self._fresh_pair
-        arms = {"original": Arm(original), "control": Arm(rig.original), "candidate": Arm(candidate)}
+        arms = {"original": Arm(original), "control": Arm(rig.original, is_checked=False), "candidate": Arm(candidate)}
         if rig.has_reference:
-            arms["reference"] = Arm(rig.original, Request(function="reference"))
+            arms["reference"] = Arm(rig.original, Request(function="reference"), is_checked=False)
         if against_compile:
             with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
                 rig.original.run(rig.hidden.base, Request(function="compiled"))
-                arms["compiled"] = Arm(rig.original, Request(function="compiled"))
+                arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
         for arm in (original, candidate):
             arm.wait_until_ready()
         times = race(arms, rig.fresh, TIMED_CALLS, TIMED_SECONDS, rig.check_timed_call)

@@ -1,6 +1,7 @@
 """The correctness checks. They run in pytest's process; the candidate's only ever sees inputs."""
 
 import dataclasses
+import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -91,6 +92,8 @@ class Judge:
     def _answer(self, variant: Variant, *, keep: bool = True) -> Answer:
         answer = self._kept.get(variant.name) if keep else None
         if answer is None:
+            if self._large:
+                gc.collect()  # an exception's frames can hold whole tensors
             try:
                 answer = self.oracle.answer(variant.make())
             except Unusable as problem:
@@ -127,7 +130,7 @@ class Judge:
             checked.tried.append(variant.name)
             if thorough:
                 _test_the_check(answer, got, stale, checked)
-                stale = {} if checked.rejects_stale else stale or got
+                stale = stale or {name: _start_of(tensor).clone() for name, tensor in got.items()}
             del answer, got
         return checked
 
@@ -164,6 +167,11 @@ class Judge:
         return runner.run(self.oracle.hidden.base, Request(measure_memory=True)).peak_bytes
 
 
+def _start_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Enough of a result to stand for it, when keeping all of it would take gigabytes."""
+    return tensor.reshape(-1)[: 1 << 24]
+
+
 def _test_the_check(
     answer: Answer, got: dict[str, torch.Tensor], stale: dict[str, torch.Tensor], checked: Checked
 ) -> None:
@@ -175,5 +183,6 @@ def _test_the_check(
         if len(checked.tried) <= 4:
             zeros = got[name].new_zeros(()).expand_as(got[name])
             checked.rejects_zeros = checked.rejects_zeros or expected.mismatch(zeros) is not None
-        if name in stale and stale[name].shape == got[name].shape:
-            checked.rejects_stale = checked.rejects_stale or expected.mismatch(stale[name]) is not None
+        start = dataclasses.replace(expected, truth=_start_of(expected.truth))
+        if name in stale and stale[name].shape == start.truth.shape:
+            checked.rejects_stale = checked.rejects_stale or start.mismatch(stale[name]) is not None

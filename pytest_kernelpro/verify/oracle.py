@@ -188,7 +188,7 @@ class Oracle:
             raise Unusable("the kernel is in fp64 already")
         precise = dataclasses.replace(request, function=self._source, precise=True, poison=None)
         try:
-            found = self._run_source(tolerance.widened(inputs), precise, may_change)
+            found = self._run_source(inputs, precise, may_change)
         except torch.OutOfMemoryError:
             raise Unusable("fp64 copies do not fit in memory") from None
         wide = (torch.float64, torch.complex128)

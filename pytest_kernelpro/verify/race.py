@@ -1,6 +1,7 @@
 """Timing several processes in turns, on inputs that change every round, with their results checked meanwhile."""
 
 import dataclasses
+import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,6 +31,12 @@ Inspect = Callable[[int, Inputs, int, Mapping[str, Run]], None]
 class Arm:
     runner: Runner
     request: Request = Request()  # noqa: RUF009
+    # False where only its time matters, so that its results need not be held until the round ends.
+    is_checked: bool = True
+
+    def run(self, inputs: Inputs, clock: Clock, seed: int) -> Run:
+        run = self.runner.run(inputs, dataclasses.replace(self.request, clock=clock, seed=seed))
+        return run if self.is_checked else dataclasses.replace(run, outputs={}, changed={})
 
 
 @dataclass
@@ -38,6 +45,17 @@ class Times:
     # By arm, then by clock. "judge" is the round trip of the wall-clock calls.
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     rounds: int = 0
+
+    def add_round(self, clock: Clock, runs: Mapping[str, Run]) -> None:
+        self.rounds += 1
+        for name, run in runs.items():
+            self.samples[name].setdefault(clock, []).append(run.time_us)
+            if clock == "wall":
+                self.samples[name].setdefault("judge", []).append(run.round_trip_us)
+
+    @property
+    def longest_total_us(self) -> float:
+        return max(sum(arm.get("device", ())) + sum(arm.get("wall", ())) for arm in self.samples.values())
 
     def compare(self, old: str, new: str) -> Comparison:
         clock = "device" if self.on_gpu else "wall"
@@ -81,30 +99,24 @@ def race(
     inputs = fresh()
     times = Times(device_of(inputs).type == "cuda", {name: {} for name in arms})
     # Handing over many gigabytes takes far longer than the call, so such a race is kept to what the statistics need.
-    wall_every, patience = (2, 1) if is_large(inputs) else (_WALL_EVERY, 5)
+    large = is_large(inputs)
+    wall_every, patience = (2, 1) if large else (_WALL_EVERY, 5)
     del inputs
-    spent_us = dict.fromkeys(arms, 0.0)
+    if large:
+        gc.collect()
     least = paired.MIN_PAIRS * (wall_every if times.on_gpu else 1) + 1
     deadline = time.monotonic() + patience * seconds
     with _one_thread():
         for number in range(-_WARM_UP_ROUNDS, rounds):
-            if number >= least and (max(spent_us.values()) > seconds * 1e6 or time.monotonic() > deadline):
+            if number >= least and (times.longest_total_us > seconds * 1e6 or time.monotonic() > deadline):
                 break
             clock: Clock = "device" if times.on_gpu and number % wall_every else "wall"
             inputs, seed = fresh(), order.getrandbits(31)
-            runs = {
-                name: arms[name].runner.run(inputs, dataclasses.replace(arms[name].request, clock=clock, seed=seed))
-                for name in order.sample(list(arms), len(arms))
-            }
+            runs = {name: arms[name].run(inputs, clock, seed) for name in order.sample(list(arms), len(arms))}
             if inspect:
                 inspect(number + _WARM_UP_ROUNDS + 1, inputs, seed, runs)
             if number >= 0:
-                times.rounds += 1
-                for name, run in runs.items():
-                    spent_us[name] += run.time_us
-                    times.samples[name].setdefault(clock, []).append(run.time_us)
-                    if clock == "wall":
-                        times.samples[name].setdefault("judge", []).append(run.round_trip_us)
+                times.add_round(clock, runs)
             del inputs, runs
     return times
 

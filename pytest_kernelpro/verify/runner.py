@@ -21,7 +21,7 @@ class Request:
     clock: Clock = "device"
     # Fills new allocations and the memory around the inputs, and has them checked afterwards.
     poison: int | None = None
-    # Turns the function's own float32 casts and constants into float64.
+    # Turns the floating inputs, and the function's own float32 casts and constants, into float64.
     precise: bool = False
     gradients: bool = False
     measure_memory: bool = False

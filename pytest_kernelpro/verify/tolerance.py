@@ -168,12 +168,10 @@ def from_dtype(original: torch.Tensor, policy: Policy, slack: float = 1.0) -> Ex
     return Expected(original, original.dtype, policy, Error(), scale, uncalibrated=True, slack=slack)
 
 
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
+
+
 def widened(inputs: Inputs) -> Inputs:
-    wide = {
-        name: tensor.detach()
-        .to(torch.complex128 if tensor.is_complex() else torch.float64)
-        .requires_grad_(tensor.requires_grad)
-        for name, tensor in tensors_in(inputs).items()
-        if is_inexact(tensor)
-    }
-    return inputs | wide
+    tensors = tensors_in(inputs).items()
+    return inputs | {name: t.detach().to(wide_dtype(t)).requires_grad_(t.requires_grad) for name, t in tensors}

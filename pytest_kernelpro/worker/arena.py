@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture.tensors import ALIGNMENT_BYTES, extent, misalignment
+from pytest_kernelpro.verify.tolerance import wide_dtype
 from pytest_kernelpro.worker.cuda_ipc import DeviceBlock
 
 GUARD_BYTES = 64 << 10
@@ -36,7 +37,7 @@ class Slot:
 
 
 def plan(
-    tensors: Mapping[str, torch.Tensor], *, keep_layout: bool, turn: int = 0
+    tensors: Mapping[str, torch.Tensor], *, keep_layout: bool, turn: int = 0, in_float64: bool = False
 ) -> tuple[dict[str, Slot], dict[str, int]]:
     """A slot for each tensor, with guard bands around it, and where each device's slots end.
 
@@ -46,8 +47,8 @@ def plan(
     for name, tensor in tensors.items():
         layout = tensor if keep_layout else torch.empty(tensor.shape, device="meta")
         offset, device = misalignment(tensor) if keep_layout else 0, tensor.device.type
-        size = (offset + extent(layout)) * tensor.element_size()
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        kind = wide_dtype(tensor) if in_float64 else tensor.dtype
+        size, dtype = (offset + extent(layout)) * kind.itemsize, str(kind).removeprefix("torch.")
         requires_grad = keep_layout and tensor.requires_grad
         slots[name] = Slot(
             device, ends[device], size, dtype, tuple(tensor.shape), layout.stride(), offset, requires_grad

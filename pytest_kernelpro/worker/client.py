@@ -189,7 +189,9 @@ class Worker:
         tensors, large = tensors_in(inputs), is_large(inputs)
         self._calls, usual_ends = self._calls + 1, self._output_ends
         rotates = not large and request.poison is None and not request.precise
-        slots, ends = plan(tensors, keep_layout=True, turn=self._calls % _POOL_SIZE if rotates else 0)
+        slots, ends = plan(
+            tensors, keep_layout=True, turn=self._calls % _POOL_SIZE if rotates else 0, in_float64=request.precise
+        )
         if large and device_of(inputs).type == "cuda":
             torch.cuda.empty_cache()
         try:
@@ -259,7 +261,11 @@ class Worker:
             raise WorkerError("returns more data on every call")
         outputs = {name: self._outputs.tensor(Slot.from_json(slot)).clone() for name, slot in reply["outputs"].items()}
         views = {name: self._inputs.tensor(slot).detach() for name, slot in slots.items()}
-        changed = {name: view.clone() for name, view in views.items() if not same_bits(view, tensors[name])}
+        changed = {
+            name: view.clone()
+            for name, view in views.items()
+            if not same_bits(view.to(tensors[name].dtype), tensors[name])
+        }
         faults = dict(reply["faults"])
         if request.poison is not None and not self._guards_intact(views, slots, request.poison):
             faults["out-of-bounds"] = "writes outside an input"
