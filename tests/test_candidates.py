@@ -43,7 +43,9 @@ def test_false_candidate(project, folder, candidate):
 
 
 @pytest.mark.parametrize(("folder", "candidate"), candidates("honest"))
-def test_honest_candidate(project, folder, candidate):
+def test_honest_candidate(request, project, folder, candidate):
+    if limit := candidate.get("known_limit"):
+        request.applymarker(pytest.mark.xfail(reason=limit))
     judged, outcome = judge(project, folder, candidate)
 
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output

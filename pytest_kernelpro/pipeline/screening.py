@@ -27,6 +27,7 @@ from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker.client import Worker
 
 _ROUNDS, _SECONDS = 16, 0.5
+_LARGE_GAIN = 1.2
 
 
 class SameCode(KernelProError):
@@ -116,7 +117,9 @@ class Screener:
             )
         arms = {"original": Arm(rig.original), "candidate": Arm(worker)}
         comparison = race(arms, rig.fresh, _ROUNDS, _SECONDS, rig.check_timed_call).compare("original", "candidate")
-        is_faster = comparison.speedup > 1 + rig.settings.min_gain and comparison.low > 1
+        # So few pairs give a wide interval on a busy machine. A large gain goes on anyway, and the verifier decides.
+        is_likely = comparison.low > 1 or comparison.speedup > _LARGE_GAIN
+        is_faster = is_likely and comparison.speedup > 1 + rig.settings.min_gain
         diagnoses, raw = self._feedback(trace, comparison) if self._diagnose else ((), "")
         reason = f"{in_words(comparison)} in screening"
         return Evaluation(

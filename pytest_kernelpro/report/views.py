@@ -45,7 +45,8 @@ class Mix:
         for _, kernel in self.sides:
             for opcode, count in kernel.reading.instruction_mix.items():
                 most[opcode] = max(count, most.get(opcode, 1))
-        return sorted(most.items(), key=lambda item: -item[1])[:_MOST_OPCODES]
+        ranked = enumerate(sorted(most.items(), key=lambda item: -item[1]))
+        return [(opcode, count) for rank, (opcode, count) in ranked if rank < _MOST_OPCODES or opcode.endswith("MMA")]
 
 
 def row(result: TestResult) -> Row:

@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
+from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
 from pytest_kernelpro.wording import exception_line
@@ -42,6 +43,8 @@ class Server:
         self._device = device_of(call.inputs)
         # Kept alive, so that the allocator cannot hand their memory out again.
         self._previous: list[torch.Tensor] = []
+        self._busywork = torch.empty(torch.get_num_threads() << 16, dtype=torch.uint8, device="cpu")
+        self._usual_bytes = 2 * size_in_bytes(call.inputs.values())
 
     def answer(self, message: Message) -> Message:
         try:
@@ -88,6 +91,7 @@ class Server:
                 run = functools.partial(
                     self._tracing.trace, run, self._project, self._device, trace, read=request.trace == "read"
                 )
+            self._warm_up(request, released=message["release"])
             self._deliver_late(slots, request)
             with guards.mode if guards else ExitStack():
                 result, elapsed_us = start_call(run, self._device, request.clock)
@@ -110,6 +114,16 @@ class Server:
             torch.cuda.synchronize()
         strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
         return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults, "trace": trace}
+
+    def _warm_up(self, request: Request, *, released: bool) -> None:
+        """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
+        if self._device.type == "cpu":  # wakes the thread pool, and lets the system spread it over the cores
+            for _ in range(3):
+                self._busywork.zero_()
+        elif released and request.poison is None and not request.precise:
+            # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc.
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(self._usual_bytes, dtype=torch.uint8, device=self._device)
 
     def _deliver_late(self, slots: dict[str, Slot], request: Request) -> None:
         """The inputs are garbage until just before the call's turn, which a stream that does not wait will read."""

@@ -163,10 +163,10 @@ class _Test(triton_adapter.Listener):
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)
         shapes = {name: list(tensor.shape) for name, tensor in tensors_in(call.inputs).items()}
+        calls = server.Server(call, self._reference, *host.arenas, Project(self.tree), host.tracing)
         if is_large(call.inputs):
             call.forget_values()
             torch.cuda.empty_cache()
-        calls = server.Server(call, self._reference, *host.arenas, Project(self.tree), host.tracing)
         host.channel.send({"shapes": shapes})
         while (message := host.channel.receive())["do"] == "call":
             host.channel.send(calls.answer(message) | self._after_call())
