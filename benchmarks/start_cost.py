@@ -1,6 +1,7 @@
 """What the plugin adds to pytest's start when --kernelpro is not given."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -10,13 +11,17 @@ from pathlib import Path
 
 from pytest_kernelpro.measure.paired import median_interval
 
-PAIRS = 40
-ARMS = {"with": (), "without": ("-p", "no:kernelpro")}
+PAIRS = 100
+ARMS = {"with": ("-p", "kernelpro"), "without": ()}
+# Other plugins would only add noise.
+ALONE = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def milliseconds(folder: str, *flags: str) -> float:
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "pytest", "-q", *flags], cwd=folder, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *flags], cwd=folder, env=ALONE, check=True, capture_output=True
+    )
     return 1e3 * (time.perf_counter() - began)
 
 

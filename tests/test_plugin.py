@@ -148,6 +148,13 @@ def mixed(new_project):
 
             torch.testing.assert_close(step(kernelpro), step(lambda f, x: f(x)), rtol=0, atol=0)
 
+        def test_inputs_that_cannot_be_copied(kernelpro):
+            class Odd:
+                __dict__ = property(lambda self: {"size": int("none")})
+                __call__ = staticmethod(double)
+
+            assert kernelpro(Odd(), torch.ones(1)) == 2
+
         def test_unmarked():
             pass
         """,
@@ -179,6 +186,7 @@ def test_what_fails_a_test(mixed, name, blocked_by):
     [
         ("sees_nothing", "no kernel of the project was seen"),
         ("missing_binary", "missing.so: No such file"),
+        ("inputs_that_cannot_be_copied", "copying its inputs raised ValueError"),
         ("skipped", "skipped (not today)"),
         ("fails_by_itself", "the test itself failed"),
     ],
@@ -186,7 +194,7 @@ def test_what_fails_a_test(mixed, name, blocked_by):
 def test_what_was_not_checked_is_counted_with_its_reason(mixed, name, reason):
     tests, outcome = mixed
     assert tests[name]["outcome"] == "not-checked" and reason in tests[name]["reasons"][0]
-    assert reason in outcome.output and "4 not checked" in outcome.output and "unmarked" not in tests
+    assert reason in outcome.output and "5 not checked" in outcome.output and "unmarked" not in tests
 
 
 def test_a_search_without_the_fixture_gives_the_remedy(mixed):

@@ -1,5 +1,6 @@
 """One call or launch that is profiled, and may be searched."""
 
+import contextlib
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -80,11 +81,10 @@ class KernelCall:
         flops = self.work.matrix_flops or (self.flops_by_shape if is_matrix_code else 0)
         # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
         unknown = not flops and (has_tensor_cores or any(t.get("scalar_dot") == "matrix" for t in traits))
-        ceiling = (
-            None
-            if unknown or not self.bytes_moved
-            else roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
-        )
+        ceiling = None
+        if self.bytes_moved and not unknown:
+            with contextlib.suppress(RuntimeError):  # with no room to measure the ceilings, the gate still runs
+                ceiling = roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
         samples = tuple(round(sample, 3) for sample in self.samples_us)
         self.profile = Profile(
             self.name,

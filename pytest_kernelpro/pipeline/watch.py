@@ -1,6 +1,5 @@
 """Watching one test: what stands behind the `kernelpro` fixture and `region()`."""
 
-import dataclasses
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -137,12 +136,12 @@ class Watch:
         kwargs: dict[str, Any],
     ) -> KernelCall | None:
         with self.recorder.paused():
-            call = Call(function, args, kwargs, self.environment.project)
             try:
+                call = Call(function, args, kwargs, self.environment.project)
                 return KernelCall(name, subject, call, copied(call.inputs))
-            except torch.OutOfMemoryError:
+            except (RuntimeError, ValueError, TypeError) as error:  # too large to copy, or of a kind that cannot be
                 self.recorder.gaps.append(
-                    f"{name} was not profiled or checked: a copy of its inputs does not fit in memory"
+                    f"{name} was not profiled or checked: copying its inputs raised {exception_line(error)}"
                 )
                 return None
 
@@ -198,6 +197,8 @@ class Watch:
     def _profile(self, record: KernelCall, changed: list[str], count: Callable[[], None]) -> None:
         try:
             count()
+            if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
+                record.work.matrix_flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
             record.time(changed)
             record.timeline = record.repeat(lambda run: timeline(run, record.device, self.environment.tracer))
         except Exception as error:  # the test's own call went well, so this must not fail it
@@ -205,9 +206,6 @@ class Watch:
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"
             )
             return
-        if self.settings.reference and not record.is_launch and not record.work.matrix_flops and not self.findings:
-            flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
-            record.work = dataclasses.replace(record.work, matrix_flops=flops)
         if not (self.settings.optimize or self.settings.against or self.settings.candidate):
             record.inputs = {}
         record.call.let_go()
@@ -217,15 +215,15 @@ class Watch:
         reference = self.settings.reference
         if reference is None:
             return
-        results = results_of(result, record.inputs, record.call.inputs)
         check = ReferenceCheck(record.call, record.inputs, reference, seed_as_before)
         policy = Policy.of(self.settings)
         try:
+            results = results_of(result, record.inputs, record.call.inputs)
             problem = check.mismatch(results, policy)
             if problem and not policy.explicit and not policy.precision and uses_tf32(self.inspect()):
                 problem = check.mismatch(results, Policy(precision="tf32"))
                 self.notes.append(f"{record.name} uses TF32, and is checked to that precision")
-        except (NotChecked, torch.OutOfMemoryError) as gap:
+        except (NotChecked, RuntimeError) as gap:
             self.recorder.gaps.append(f"{record.name} was not compared with its reference: {exception_line(gap)}")
             return
         self.references_checked += 1
