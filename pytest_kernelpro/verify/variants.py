@@ -200,6 +200,7 @@ class HiddenInputs:
         for name, shape in shapes.items():
             tensor = inputs[name].detach()
             if tensor.dim() == 1 and _is_sorted_index(tensor):  # offsets keep their order and both their ends
+                shape = (max(shape[0], 2),)
                 tensor = tensor[torch.linspace(0, len(tensor) - 1, shape[0], device=tensor.device).round().long()]
             for dim, size in enumerate(shape):
                 if size > tensor.shape[dim] > 0:
