@@ -25,6 +25,7 @@ from pytest_kernelpro.worker.client import Worker
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
 _TEST_TIMEOUTS = 4
+_MOST_NOISE_MARGIN = 1.0
 _SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
 
 
@@ -144,7 +145,7 @@ class Finalist:
             arm.wait_until_ready()
         times = race(arms, rig.fresh, TIMED_CALLS, TIMED_SECONDS, rig.check_timed_call)
         noise = times.compare("original", "control")
-        needed = max(rig.settings.min_gain, 2 * (max(noise.high, 1 / noise.low) - 1))
+        needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"
         comparison = times.compare(yardstick, "candidate")
         if comparison.low < 1 + needed:

@@ -47,6 +47,9 @@ def environment(scratch: Path, cache: Path) -> dict[str, str]:
         )
     # Inductor's pool of compilers takes longer to start than one kernel takes to compile.
     fixed = {WORKER_VARIABLE: "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONHASHSEED": "0"}
+    # Left alone, glibc decides from a process's history whether to hand freed memory back. One worker then pays page
+    # faults on every call and its twin does not, which made the same kernel differ by over three times.
+    fixed |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     return kept | fixed | {name: str(folder) for name, folder in folders.items()}
 
 
