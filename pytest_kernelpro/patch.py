@@ -31,11 +31,15 @@ def split_lines(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
+def _line_end_of(text: str) -> str:
+    return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else "\n"
+
+
 def with_line_ends_of(original: str, text: str) -> str:
     if text == original:
         return text
     plain = text.replace("\r\n", "\n")
-    return plain.replace("\n", "\r\n") if original.count("\r\n") * 2 > original.count("\n") else text
+    return plain.replace("\n", "\r\n") if _line_end_of(original) == "\r\n" else text
 
 
 def make_diff(root: Path, files: Mapping[str, str]) -> str:
@@ -128,7 +132,7 @@ def _bare(line: str) -> str:
 def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
     lines = split_lines(source)
     bare = list(map(_bare, lines))
-    line_end = "\r\n" if source.count("\r\n") * 2 > source.count("\n") else "\n"
+    line_end = _line_end_of(source)
     result: list[str] = []
     cursor = 0
     for hunk in hunks:

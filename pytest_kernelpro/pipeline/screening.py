@@ -9,7 +9,6 @@ from typing import Any
 from pytest_kernelpro.errors import (
     KernelProError,
     KernelRaised,
-    NotChecked,
     PatchError,
     WorkerError,
     WorkerTimeout,
@@ -36,12 +35,11 @@ class SameCode(KernelProError):
 
 def rejection(error: KernelProError) -> Evaluation:
     """What an error in judging a candidate says about it."""
-    outcomes: list[tuple[type | tuple[type, ...], CandidateOutcome]] = [
+    outcomes: list[tuple[type, CandidateOutcome]] = [
         (Wrong, "wrong"),
         (WorkerTimeout, "timeout"),
         (WorkerError, "crashed"),
         (SameCode, "not-faster"),
-        ((PatchError, NotChecked), "invalid"),
     ]
     outcome: CandidateOutcome = next((outcome for kind, outcome in outcomes if isinstance(error, kind)), "invalid")
     return Evaluation(outcome, f"it {error}" if isinstance(error, WorkerError) else str(error))
