@@ -1,97 +1,31 @@
 """The `kernelpro` command."""
 
 import argparse
-import subprocess
+import importlib
+import pkgutil
 import sys
-import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
-from pytest_kernelpro import __version__
-from pytest_kernelpro import settings as configuration
-from pytest_kernelpro.diagnose.rulebook import Rulebook
+from pytest_kernelpro import __version__, commands
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.publish import command as pull_requests
 
 USAGE_ERROR = 4
-
-
-def _rulebook() -> Rulebook:
-    """With the rules of the nearest project above the current folder."""
-    here = Path.cwd()
-    root = next((folder for folder in (here, *here.parents) if (folder / "pyproject.toml").is_file()), here)
-    settings = configuration.from_project(root)
-    return Rulebook([root / folder for folder in settings.rules], settings.ignore)
-
-
-def _rules(_: argparse.Namespace) -> int:
-    for rule in _rulebook():
-        does = [
-            word for word, part in (("advises", rule.advice), ("blocks", rule.regression or not rule.advice)) if part
-        ]
-        expect = f"expect={rule.expect.name}" if rule.expect else ""
-        print(f"{rule.code}  {rule.name:<20} {rule.severity:<9} {', '.join(does):<16} {expect}".rstrip())
-    return 0
-
-
-def _explain(arguments: argparse.Namespace) -> int:
-    rule = _rulebook().find(arguments.rule)
-    parts = [f"{rule.code} {rule.name} ({rule.severity})", textwrap.fill(rule.cause, 100)]
-    parts.append("Fixes:\n" + "\n".join(f"  {number}. {fix}" for number, fix in enumerate(rule.fixes, 1)))
-    parts += [f"Example:\n{textwrap.indent(rule.example, '  ')}"] if rule.example else []
-    facts = {
-        "Applies to": ", ".join(rule.classes),
-        "Advises when": rule.advice and rule.advice.when.text,
-        "Blocks when": rule.regression and rule.regression.when.text,
-        "As an expectation": rule.expect and f"expect='{rule.expect.name}' requires {rule.expect.holds.text}",
-    }
-    print("\n\n".join([*parts, "\n".join(f"{label}: {fact}" for label, fact in facts.items() if fact)]).rstrip())
-    return 0
-
-
-def _doctor(_: argparse.Namespace) -> int:
-    from pytest_kernelpro.pipeline.doctor import examine
-
-    for name, works, detail in examine():
-        print(f"{'ok' if works else 'no':<3}{name:<19}{detail}")
-    print(f"ok {'rules':<19}{len(list(_rulebook()))} loaded")
-    return 0
-
-
-def _exchange(arguments: argparse.Namespace) -> int:
-    flags = ["--kernelpro-tell"] if arguments.command == "tell" else []
-    flags += [f"--kernelpro-ask={arguments.count}"] if arguments.count else []
-    return subprocess.call([sys.executable, "-m", "pytest", "-q", "--kernelpro", *flags, *arguments.rest])
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernelpro", description="The companion of `pytest --kernelpro`.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("rules", help="list the rules").set_defaults(run=_rules)
-    explain = commands.add_parser("explain", help="give a rule's cause, fixes and trigger")
-    explain.add_argument("rule", help="a code or a name, such as KP101 or scalar-fallback")
-    explain.set_defaults(run=_explain)
-    commands.add_parser("doctor", help="show what can be checked on this machine").set_defaults(run=_doctor)
-    for name, option, default, text in (
-        ("ask", "--count", 2, "write the search's next prompts to files, for any agent to answer"),
-        ("tell", "--ask", 0, "judge the replies to those prompts, and verify the best kernel so far"),
-    ):
-        exchange = commands.add_parser(name, help=text, epilog="Other arguments go to pytest.", allow_abbrev=False)
-        exchange.add_argument(
-            option, dest="count", type=int, default=default, metavar="N", help="prompts to write for each kernel"
-        )
-        exchange.set_defaults(run=_exchange)
-    pull_request = commands.add_parser("pr", help="open pull requests for a report's verified patches")
-    pull_requests.add_arguments(pull_request)
-    pull_request.set_defaults(run=pull_requests.run)
+    parser.set_defaults(takes_pytest_arguments=False)
+    subcommands = parser.add_subparsers(dest="command", required=True)
+    for module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+        importlib.import_module(module.name).add_to(subcommands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and arguments.run is not _exchange:
+    if rest and not arguments.takes_pytest_arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.rest = rest
     try:

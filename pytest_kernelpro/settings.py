@@ -17,7 +17,7 @@ from pytest_kernelpro.wording import unknown_name
 TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-PROPOSERS = ("tuner", "fusion", "claude", "command")
+PROPOSERS = ("tuner", "fusion", "structure", "fixes", "claude", "command")
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ class Settings:
     expect: tuple[str, ...] = ()
     reference: Callable[..., Any] | None = None
     optimize: bool = False
+
+    select: tuple[str, ...] = ()
+    counters: bool = True
 
     @property
     def uses_claude(self) -> bool:
@@ -186,6 +189,7 @@ _SHARED: Readers = {
     "slowdown_threshold": _fraction,
     "proposers": lambda value: tuple(_choice("proposer", PROPOSERS, name) for name in _texts(value)),
     "sanitizer": _flag,
+    "counters": _flag,
     "rtol": _number,
     "atol": _number,
     "precision": _precision,
@@ -196,6 +200,7 @@ FILE_SETTINGS: Readers = _SHARED | {
     "report": _text,
     "rules": _texts,
     "ignore": _texts,
+    "select": _texts,
     "model": _text,
     "provider": lambda value: _choice("provider", ("anthropic", "bedrock", "vertex"), value),
     "effort": lambda value: _choice("effort", ("none", "low", "medium", "high", "xhigh", "max"), value),
