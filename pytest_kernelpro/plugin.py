@@ -36,6 +36,10 @@ def _start(config: pytest.Config, options: Any) -> None:
 
         start(config, options, gate_only=bool(worker))
 
+        from pytest_kernelpro.hooks.devices import Devices
+
+        config.pluginmanager.register(Devices(), "kernelpro-devices")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:

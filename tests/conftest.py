@@ -27,6 +27,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_device_locks(tmp_path_factory):
+    """With no GPU, the projects of one test process need not wait for those of another."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not Path("/dev/nvidiactl").exists():
+            patch.setenv("KERNELPRO_LOCKS", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @dataclass
 class Outcome:
     status: int

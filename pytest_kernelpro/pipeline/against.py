@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.diagnose.rulebook import SLOWER
 from pytest_kernelpro.errors import NotChecked, PatchError, WorkerError
 from pytest_kernelpro.model import Comparison, Finding
@@ -10,6 +11,7 @@ from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import in_words
 from pytest_kernelpro.verify.race import Arm, race
+from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.wording import duration
 
 _ROUNDS, _SECONDS = 150, 5.0
@@ -20,13 +22,14 @@ _ATTEMPTS = 2
 def time_against(check: Check, record: KernelCall, checkout: Path) -> tuple[Comparison, Finding | None]:
     """Raises NotChecked if the other commit cannot make the same call."""
     settings = check.watch.settings
-    with Rig(check.test_id, check.watch, record, check.inspection) as rig:
+    with device_lock.shared(record.device), Rig(check.test_id, check.watch, record, check.inspection) as rig:
         for _ in range(_ATTEMPTS):
             old, new = rig.worker("old", {}, source=checkout), rig.worker("new", {})
             try:
-                old.wait_until_ready()
-                new.wait_until_ready()
-                times = race({"old": Arm(old), "new": Arm(new)}, rig.hidden.rescaled, _ROUNDS, _SECONDS)
+                for worker in (old, new):  # a first call compiles, which needs no device to itself
+                    worker.run(rig.hidden.base, Request())
+                with device_lock.exclusive(record.device):
+                    times = race({"old": Arm(old), "new": Arm(new)}, rig.hidden.rescaled, _ROUNDS, _SECONDS)
             except (WorkerError, PatchError) as error:
                 raise NotChecked(f"{record.name} was not timed against {settings.against}: one side {error}") from None
             rig.release(old, new)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-import time
 from pathlib import Path
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import KernelProError, NotChecked
 from pytest_kernelpro.model import Candidate, Search, Win
 from pytest_kernelpro.patch import read_source
@@ -50,10 +50,13 @@ class Optimiser:
         self._win: Win | None = None
 
     def run(self) -> tuple[Search, list[Candidate]]:
-        began = time.monotonic()
+        began = device_lock.clock()
         try:
             self._problem = describe(self._check, self._record)
-            with Rig(self._check.test_id, self._check.watch, self._record, self._check.inspection) as rig:
+            with (
+                device_lock.shared(self._record.device),
+                Rig(self._check.test_id, self._check.watch, self._record, self._check.inspection) as rig,
+            ):
                 given = self._settings.candidate
                 summary = self._judge_given(rig, given) if given else self._search_with_journal(rig)
                 if self._win and rig.test_passes_on_zeros():
@@ -64,7 +67,7 @@ class Optimiser:
         except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test
             summary = f"the search failed: {exception_line(error)}"
         notes = tuple(dict.fromkeys(self._notes))
-        search = Search(self._record.name, summary, round(time.monotonic() - began, 1), self._win, notes)
+        search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
 
     def _candidate(self, node: Node) -> Candidate:
@@ -146,10 +149,12 @@ class Optimiser:
             journal.spend(tokens=ledger.tokens, dollars=ledger.dollars)
 
         screener = Screener(rig, self._problem.sources, self._tree, diagnose=bool(writers))
-        search = loop.Search(self._tree, [*writers, *quick], screener, self._budget(journal, bool(writers)), on_node)
+        budget = self._budget(journal, bool(writers))
+        search = loop.Search(self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock)
         before = len(self._tree.nodes)
         try:
-            stopped = search.run()
+            with device_lock.idle():  # the screener takes the lock for each candidate
+                stopped = search.run()
         finally:
             for writer in writers:
                 writer.model.stop()

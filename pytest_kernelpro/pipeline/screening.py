@@ -2,10 +2,10 @@
 
 import ast
 import dataclasses
-import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import (
     KernelProError,
     KernelRaised,
@@ -78,7 +78,11 @@ class Screener:
         self._worker: Worker | None = None
 
     def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation:
-        rig, deadline = self._rig, time.monotonic() + seconds_left
+        with device_lock.shared(self._rig.record.device):
+            return self._evaluate(proposal, device_lock.clock() + seconds_left)
+
+    def _evaluate(self, proposal: Proposal, deadline: float) -> Evaluation:
+        rig = self._rig
         try:
             files = patched_files(rig, proposal.diff, self._sources)
         except KernelProError as error:
@@ -86,7 +90,7 @@ class Screener:
         worker = self._worker = self._worker or rig.worker("candidates", job=dataclasses.replace(rig.job, traces=True))
         rig.set_up()
         try:
-            with worker.time_limit(deadline - time.monotonic()):
+            with worker.time_limit(deadline - device_lock.clock()):
                 return self._screen_warm_or_afresh(worker, files)
         except KernelProError as error:
             # Whatever it did to its process must not be held against the next candidate.
@@ -114,7 +118,9 @@ class Screener:
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
         arms = {"original": Arm(rig.original), "candidate": Arm(worker)}
-        comparison = race(arms, rig.fresh, _ROUNDS, _SECONDS, rig.check_timed_call).compare("original", "candidate")
+        with device_lock.exclusive(rig.record.device):
+            times = race(arms, rig.fresh, _ROUNDS, _SECONDS, rig.check_timed_call)
+        comparison = times.compare("original", "candidate")
         # So few pairs give a wide interval on a busy machine. A large gain goes on anyway, and the verifier decides.
         is_likely = comparison.low > 1 or comparison.speedup > _LARGE_GAIN
         is_faster = is_likely and comparison.speedup > 1 + rig.settings.min_gain

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
 from pytest_kernelpro.errors import KernelRaised, PatchError, WorkerDied, WorkerError, WorkerTimeout
@@ -24,7 +25,7 @@ from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.arena import Arena, Slot, new_descriptor, plan
 from pytest_kernelpro.worker.channel import Message
-from pytest_kernelpro.worker.process import Process
+from pytest_kernelpro.worker.process import Process, let_others_time
 from pytest_kernelpro.worker.tree import copy_project
 
 _POOL_SIZE = 3
@@ -126,14 +127,14 @@ class Worker:
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
         """For all that it is asked inside, on top of the limit on each answer."""
-        self._deadline = time.monotonic() + seconds
+        self._deadline = device_lock.clock() + seconds
         try:
             yield
         finally:
             self._deadline = math.inf
 
     def _receive(self, timeout_s: float) -> Message:
-        left = self._deadline - time.monotonic()
+        left = self._deadline - device_lock.clock()
         try:
             if left <= 0:
                 self._process.end()
@@ -185,6 +186,7 @@ class Worker:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def run(self, inputs: Inputs, request: Request) -> Run:
+        let_others_time()
         self.wait_until_ready()
         tensors, large = tensors_in(inputs), is_large(inputs)
         self._calls, usual_ends = self._calls + 1, self._output_ends

@@ -8,15 +8,32 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
 from pytest_kernelpro.worker.channel import Channel, Message
 
 _KEPT_OUTPUT_BYTES = 16 << 10
-_POLL_S = 0.5
+_POLL_S = 0.1
+_processes: weakref.WeakSet["Process"] = weakref.WeakSet()
+
+
+def let_others_time() -> None:
+    """If another process waits to time a kernel, pause every worker for it, so that it need not sit out a compile."""
+    if not device_lock.is_in_the_way():
+        return
+    running = [process for process in _processes if not process.is_stopped]
+    for process in running:
+        process.signal(signal.SIGSTOP)
+    try:
+        device_lock.give_way()
+    finally:
+        for process in running:
+            process.signal(signal.SIGCONT)
 
 
 class Process:
@@ -35,6 +52,8 @@ class Process:
                 start_new_session=True,
             )
         self._channel, self._output, self._ended = Channel(ours), b"", False
+        self.is_stopped = False
+        _processes.add(self)
         self._reader = threading.Thread(target=self._keep_output, args=(self._popen.stdout,), daemon=True)
         self._reader.start()
 
@@ -57,16 +76,17 @@ class Process:
             self._channel.send(message)
 
     def receive(self, timeout_s: float) -> Message:
-        deadline = time.monotonic() + timeout_s
+        deadline = device_lock.clock() + timeout_s
         while True:
             try:
                 return self._channel.receive(min(_POLL_S, timeout_s))
             except TimeoutError:
                 if self._has_exited():  # a child of it may still hold the socket open
                     raise self._death() from None
-                if time.monotonic() > deadline:
+                if device_lock.clock() > deadline:
                     self.end()
                     raise WorkerTimeout(f"gave no answer in {timeout_s:.0f} s") from None
+                let_others_time()
             except (EOFError, OSError):
                 raise self._death() from None
             except (ValueError, RecursionError) as error:
@@ -95,6 +115,7 @@ class Process:
 
     def signal(self, number: int) -> None:
         if not self._ended:
+            self.is_stopped = number == signal.SIGSTOP
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._popen.pid, number)
 

@@ -1,0 +1,182 @@
+"""A lock for each device, across processes, so that nothing else of the plugin's runs on it while a kernel is timed.
+
+A process holds one lock at a time, and lets go of it before it waits for another, so there can be no deadlock.
+"""
+
+import contextlib
+import fcntl
+import functools
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pytest_kernelpro.keys import WORKER_VARIABLE
+
+# How long a sharer may go on before it has to give way, so that a queue of timers cannot starve it.
+_TURN_S = 0.25
+
+
+class _Lock:
+    """Everyone passes a door on the way into the room. A timer waits in the doorway, which keeps new sharers out."""
+
+    def __init__(self, name: str) -> None:
+        self.door, self.room = _open(f"{name}.door"), _open(f"{name}.room")
+
+    def take(self, mode: int) -> None:
+        fcntl.flock(self.door, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(self.room, mode)
+        finally:
+            fcntl.flock(self.door, fcntl.LOCK_UN)
+
+    def release(self) -> None:
+        fcntl.flock(self.room, fcntl.LOCK_UN)
+
+    def is_awaited(self) -> bool:
+        try:
+            fcntl.flock(self.door, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self.door, fcntl.LOCK_UN)
+        return False
+
+
+def _open(name: str) -> int:
+    """A folder, since every user may open one to lock it. Not under TMPDIR, which differs from job to job."""
+    usual = "/tmp" if os.access("/tmp", os.W_OK) else None
+    path = Path(os.environ.get("KERNELPRO_LOCKS") or usual or tempfile.gettempdir(), f"kernelpro-{name}")
+    with contextlib.suppress(FileExistsError):
+        path.mkdir(parents=True)
+        path.chmod(0o755)
+    return os.open(path, os.O_RDONLY)
+
+
+@dataclass(eq=False)
+class _Claim:
+    device: str
+    mode: int
+
+
+class _Holder:
+    """This process. Its innermost claim counts, except that nothing inside an exclusive claim weakens it."""
+
+    def __init__(self) -> None:
+        self.locks: dict[str, _Lock] = {}
+        self.claims: list[_Claim] = []
+        self.held: tuple[str, int] | None = None
+        self.held_since = self.waited_s = 0.0
+        self.mutex = threading.RLock()
+
+    def settle(self, *, afresh: bool = False) -> None:
+        with self.mutex:
+            timing = [claim for claim in self.claims if claim.mode == fcntl.LOCK_EX]
+            claims = timing or self.claims
+            wanted = (claims[-1].device, claims[-1].mode) if claims and claims[-1].device else None
+            if wanted == self.held and not afresh:
+                return
+            if self.held:
+                self.locks[self.held[0]].release()
+                self.held = None
+            if wanted:
+                self._take(*wanted)
+
+    def _take(self, device: str, mode: int) -> None:
+        began = time.monotonic()
+        if device not in self.locks:
+            try:
+                self.locks[device] = _Lock(device)
+            except OSError:  # a full disk. Paired timing stays fair without the lock, and is only noisier
+                return
+        self.locks[device].take(mode)
+        self.held, self.held_since = (device, mode), time.monotonic()
+        self.waited_s += self.held_since - began
+
+
+_holder = _Holder()
+
+
+def _forget_in_child() -> None:
+    """Or a data loader that outlived a killed pytest would keep the lock."""
+    global _holder
+    for lock in _holder.locks.values():
+        os.close(lock.door)
+        os.close(lock.room)
+    _holder = _Holder()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+@functools.cache
+def _gpu_name(index: int) -> str:
+    return f"gpu-{torch.cuda.get_device_properties(index).uuid}"
+
+
+def name_of(device: torch.device) -> str:
+    """The same in every process, whatever its CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        return device.type
+    return _gpu_name(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@contextmanager
+def _claiming(device: torch.device | None, mode: int) -> Iterator[None]:
+    if os.environ.get(WORKER_VARIABLE):  # the process that started this worker holds the lock for it
+        yield
+        return
+    holder, claim = _holder, _Claim(name_of(device) if device else "", mode)
+    holder.claims.append(claim)
+    interrupted = False
+    try:
+        holder.settle()
+        yield
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        holder.claims.remove(claim)
+        if interrupted:  # Ctrl-C must not wait for the device
+            for outer in holder.claims:
+                outer.device = ""
+        if holder is _holder:
+            holder.settle()
+
+
+def exclusive(device: torch.device) -> AbstractContextManager[None]:
+    """While something is timed."""
+    return _claiming(device, fcntl.LOCK_EX)
+
+
+def shared(device: torch.device) -> AbstractContextManager[None]:
+    """While work that is not timed runs on the device."""
+    return _claiming(device, fcntl.LOCK_SH)
+
+
+def idle() -> AbstractContextManager[None]:
+    """Inside `shared`, while the device is not used, as when waiting for a model."""
+    return _claiming(None, fcntl.LOCK_SH)
+
+
+def is_in_the_way() -> bool:
+    """Whether this process shares a device, has had its turn, and keeps another from timing."""
+    held = _holder.held
+    if held is None or held[1] != fcntl.LOCK_SH or time.monotonic() - _holder.held_since < _TURN_S:
+        return False
+    return _holder.locks[held[0]].is_awaited()
+
+
+def give_way() -> None:
+    """Go to the back of the queue."""
+    _holder.settle(afresh=True)
+
+
+def clock() -> float:
+    """Seconds, as time.monotonic, that stand still while this process waits for a device. Budgets run on it."""
+    return time.monotonic() - _holder.waited_s
