@@ -5,7 +5,6 @@ A process holds one lock at a time, and lets go of it before it waits for anothe
 
 import contextlib
 import fcntl
-import functools
 import os
 import tempfile
 import threading
@@ -14,10 +13,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from pytest_kernelpro.keys import WORKER_VARIABLE
+
+if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTorch itself
+    import torch
 
 # How long a sharer may go on before it has to give way, so that a queue of timers cannot starve it.
 _TURN_S = 0.25
@@ -114,20 +115,17 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-@functools.cache
-def _gpu_name(index: int) -> str:
-    return f"gpu-{torch.cuda.get_device_properties(index).uuid}"
-
-
-def name_of(device: torch.device) -> str:
+def name_of(device: "torch.device") -> str:
     """The same in every process, whatever its CUDA_VISIBLE_DEVICES."""
     if device.type != "cuda":
         return device.type
-    return _gpu_name(torch.cuda.current_device() if device.index is None else device.index)
+    import torch
+
+    return f"gpu-{torch.cuda.get_device_properties(device).uuid}"
 
 
 @contextmanager
-def _claiming(device: torch.device | None, mode: int) -> Iterator[None]:
+def _claiming(device: "torch.device | None", mode: int) -> Iterator[None]:
     if os.environ.get(WORKER_VARIABLE):  # the process that started this worker holds the lock for it
         yield
         return
@@ -149,12 +147,12 @@ def _claiming(device: torch.device | None, mode: int) -> Iterator[None]:
             holder.settle()
 
 
-def exclusive(device: torch.device) -> AbstractContextManager[None]:
+def exclusive(device: "torch.device") -> AbstractContextManager[None]:
     """While something is timed."""
     return _claiming(device, fcntl.LOCK_EX)
 
 
-def shared(device: torch.device) -> AbstractContextManager[None]:
+def shared(device: "torch.device") -> AbstractContextManager[None]:
     """While work that is not timed runs on the device."""
     return _claiming(device, fcntl.LOCK_SH)
 

@@ -1,5 +1,6 @@
 """Where the plugin's parts leave things for each other on pytest's config."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,3 +14,10 @@ CALL_HANDLER = pytest.StashKey[Callable[..., Any]]()
 WORKER_VARIABLE = "KERNELPRO_WORKER"
 GATE_ONLY = "gate"
 WORKER_REPORT_FOLDER = ".kernelpro-report"
+# For workers: the project's own command-line options, as JSON.
+OPTIONS_VARIABLE = "KERNELPRO_OPTIONS"
+# Variables and options that no worker gets.
+SECRET_NAME = re.compile(
+    r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",
+    re.IGNORECASE,
+)

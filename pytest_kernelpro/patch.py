@@ -1,15 +1,18 @@
 """Unified diffs: the one form in which a candidate is proposed, judged and shipped."""
 
+import codecs
 import difflib
+import itertools
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from pytest_kernelpro.errors import PatchError
 
 MAX_DIFF_BYTES = 4 << 20
-_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _NO_NEWLINE = "\\ No newline at end of file\n"
 _BOM = "\ufeff"
 
@@ -24,6 +27,15 @@ class _Hunk:
 def read_source(path: Path) -> str:
     """A file's text with its BOM and line ends as they are."""
     return path.read_bytes().decode(errors="surrogateescape")
+
+
+def read_diff(path: Path) -> str:
+    """Also in UTF-16, as PowerShell's `git diff > file` writes it. Of an overlong one, enough to refuse it."""
+    with path.open("rb") as file:
+        data = file.read(4 * MAX_DIFF_BYTES + 4)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    return data.decode(errors="surrogateescape")
 
 
 def split_lines(text: str) -> list[str]:
@@ -57,7 +69,7 @@ def apply_diff(root: Path, diff: str, texts: Mapping[str, str] | None = None) ->
     """The new text of each file that the diff changes. `texts` stand in for files on disk; nothing is written."""
     files = {}
     for name, hunks in _parse(diff).items():
-        if not (root / name).is_file():
+        if not os.path.isfile(root / name):  # noqa: PTH113  Path.is_file raises for an overlong name
             raise PatchError(f"the diff changes {name}, which is not a file in {root}")
         files[name] = _apply_hunks(name, texts[name] if texts and name in texts else read_source(root / name), hunks)
     return files
@@ -70,7 +82,7 @@ def changed_paths(diff: str) -> list[str]:
 def _path_of(header: str) -> str:
     name = header[4:].split("\t")[0].rstrip("\r\n")
     if name.startswith('"') and name.endswith('"'):  # git quotes names outside ASCII, with octal escapes
-        name = re.sub(r"(?:\\[0-3][0-7]{2})+", _unescape_octal, name[1:-1])
+        name = re.sub(r'(?:\\[0-3][0-7]{2})+|\\(["\\])', lambda match: match[1] or _unescape_octal(match), name[1:-1])
     if name == "/dev/null":
         raise PatchError("the diff adds or deletes a file; a candidate may only change existing sources")
     path = PurePosixPath(re.sub(r"^[ab]/", "", name))
@@ -97,7 +109,9 @@ def _parse(diff: str) -> dict[str, list[_Hunk]]:
             _path_of(line)
             hunks = files.setdefault(_path_of(lines[index]), [])
             index += 1
-        elif (header := _HUNK.match(line)) and hunks is not None:
+        elif line.startswith("@@ -") and hunks is not None:
+            if not (header := _HUNK.match(line)):
+                raise PatchError(f"line {index} of the diff is not a hunk's header, such as @@ -7,3 +7,4 @@")
             hunk, index = _parse_hunk(header, lines, index)
             hunks.append(hunk)
     if not any(files.values()):
@@ -130,17 +144,18 @@ def _bare(line: str) -> str:
 
 
 def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
-    lines = split_lines(source)
+    lines = split_lines(source.removeprefix(_BOM))
     bare = list(map(_bare, lines))
     line_end = _line_end_of(source)
     result: list[str] = []
-    cursor = 0
+    cursor = shift = 0
     for hunk in hunks:
         old = [_bare(text) for sign, text in hunk.lines if sign != "+"]
-        places = [at for at in range(cursor, len(lines) - len(old) + 1) if bare[at : at + len(old)] == old]
-        if not places:
+        places = _nearest_first(hunk.start + shift, cursor, len(lines) - len(old))
+        start = next((at for at in places if all(bare[at + row] == text for row, text in enumerate(old))), None)
+        if start is None:
             raise PatchError(f"the hunk at line {hunk.start + 1} does not match {name}; make the diff again")
-        start = min(places, key=lambda at: abs(at - hunk.start))
+        shift = start - hunk.start
         result += lines[cursor:start]
         cursor = start
         for sign, text in hunk.lines:
@@ -150,4 +165,11 @@ def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
             if sign == " ":
                 result.append(lines[cursor])
             cursor += 1
-    return "".join(result + lines[cursor:])
+    patched = "".join(result + lines[cursor:])
+    return _BOM + patched.removeprefix(_BOM) if source.startswith(_BOM) else patched
+
+
+def _nearest_first(wanted: int, first: int, last: int) -> Iterator[int]:
+    wanted = max(min(wanted, last), first)
+    pairs = itertools.zip_longest(range(wanted, last + 1), range(wanted - 1, first - 1, -1))
+    return (at for pair in pairs for at in pair if at is not None)

@@ -1,12 +1,12 @@
 """The pytest entry point. Without --kernelpro it declares options and a fixture, and imports nothing heavy."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
-from pytest_kernelpro.keys import CALL_HANDLER, GATE_ONLY, WORKER_VARIABLE
+from pytest_kernelpro.keys import CALL_HANDLER, GATE_ONLY, OPTIONS_VARIABLE, WORKER_VARIABLE
 
 # Each of these makes no sense without --kernelpro, and so implies it.
 _SWITCHES = ("", "_update", "_target", "_candidate", "_against", "_strict", "_pr", "_ask", "_tell")
@@ -41,10 +41,23 @@ def _start(config: pytest.Config, options: Any) -> None:
         config.pluginmanager.register(Devices(), "kernelpro-devices")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, Any, Any]:
     """A conftest may already ask for the GPU, so the hooks go in before the first is imported."""
     _start(early_config, early_config.known_args_namespace)
+    is_handed_options = OPTIONS_VARIABLE in os.environ and WORKER_VARIABLE in os.environ
+    if not is_handed_options and not early_config.pluginmanager.has_plugin("kernelpro-controller"):
+        return (yield)
+    from pytest_kernelpro.worker.options import ProjectOptions, handed_on
+
+    if not is_handed_options:
+        early_config.pluginmanager.register(ProjectOptions(early_config, parser, args), "kernelpro-options")
+        return (yield)
+    outcome = yield
+    args += handed_on(parser, args)
+    return outcome
 
 
 def pytest_configure(config: pytest.Config) -> None:

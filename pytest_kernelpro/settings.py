@@ -16,6 +16,7 @@ from pytest_kernelpro.wording import unknown_name
 
 TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+MAX_FILE_BYTES = 4 << 20
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 PROPOSERS = ("tuner", "fusion", "structure", "fixes", "claude", "command")
 
@@ -74,6 +75,8 @@ class Settings:
 
     select: tuple[str, ...] = ()
     counters: bool = True
+    candidate_memory: float | None = None
+    ray_address: str | None = None
 
     @property
     def uses_claude(self) -> bool:
@@ -81,17 +84,21 @@ class Settings:
         return "claude" in self.proposers and has_credentials
 
 
-def normalise_target(text: str) -> str:
-    """`sm_90` from any of `SM_90`, `sm90`, `sm_90a`, `90` and `9.0`."""
+def spelt_as_target(text: str) -> str:
+    """`sm_90` from any of `SM_90`, `sm90`, `sm_90a`, `90` and `9.0`. Other text only loses its capitals."""
     match = re.fullmatch(r"(?:sm[_-]?)?(\d+)\.?(\d)[af]?", text.strip().lower())
-    target = f"sm_{match[1]}{match[2]}" if match else text
+    return f"sm_{match[1]}{match[2]}" if match else text.lower()
+
+
+def normalise_target(text: str) -> str:
+    target = spelt_as_target(text)
     if target not in TARGETS:
         raise ValueError(unknown_name("target", text, TARGETS))
     return target
 
 
 def _expected(kind: str, value: object) -> ValueError:
-    return ValueError(f"expected {kind}, not {value!r}")
+    return ValueError(f"expected {kind}, not {repr(value)[:80]}")
 
 
 def _flag(value: object) -> bool:
@@ -156,6 +163,13 @@ def _price(value: object) -> tuple[float, float]:
     return _positive(value[0]), _positive(value[1])
 
 
+def _ray_address(value: object) -> str:
+    match = re.fullmatch(r"auto|(?:ray://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", _text(value).strip())
+    if not match or int(match[1] or 0) > 65535:
+        raise _expected('"auto", "host:port" or "ray://host:port"', value)
+    return match[0]
+
+
 def _callable(value: object) -> object:
     if not callable(value):
         raise _expected("a callable", value)
@@ -185,6 +199,7 @@ _SHARED: Readers = {
     "feedback": lambda value: _choice("feedback", ("diagnoses", "raw", "none"), value),
     "language": lambda value: _choice("language", ("any", "triton", "cuda", "cute", "cpp"), value),
     "candidate_timeout": _positive,
+    "candidate_memory": _positive,
     "min_gain": _fraction,
     "slowdown_threshold": _fraction,
     "proposers": lambda value: tuple(_choice("proposer", PROPOSERS, name) for name in _texts(value)),
@@ -212,6 +227,7 @@ FILE_SETTINGS: Readers = _SHARED | {
     "run_max_tokens": _count,
     "run_max_dollars": _positive,
     "max_open_prs": _count,
+    "ray_address": _ray_address,
     "isolation": lambda value: _choice("isolation", ("auto", "bubblewrap", "process"), value),
 }
 FLAGS: Readers = FILE_SETTINGS | {
@@ -242,7 +258,7 @@ def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind
             continue
         try:
             changes[name] = readers[name](value)
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             raise ConfigError(f"{where}: {kind} '{written}': {error}") from None
     if "waive" in changes:
         changes["waive"] = {**base.waive, **changes["waive"]}
@@ -260,9 +276,13 @@ def from_project(root: Path) -> Settings:
     if not path.is_file():
         return Settings()
     try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         tools = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool", {})
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply; no setting has more than two levels") from None
     table = tools.get("kernelpro", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: tool.kernelpro must be a table, written as [tool.kernelpro]")

@@ -1,11 +1,16 @@
 """Writing files so that a kill, a full disk or a second run never leaves half of one."""
 
 import fcntl
+import glob
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_IN_USE = "scratch.lock"
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -14,7 +19,15 @@ def write_atomically(path: Path, text: str) -> None:
     try:
         draft.write_bytes(text.encode(errors="surrogateescape"))
         draft.replace(path)
+    except OSError as error:  # a failed write names no file
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that a killed run left beside the file. Only for the holder of the folder's lock."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}"):
         draft.unlink(missing_ok=True)
 
 
@@ -28,6 +41,25 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. It is locked while in use, so that the next run can tell a killed run's and remove it."""
+    parent = Path(tempfile.gettempdir()).resolve()
+    for sign in parent.glob(f"kernelpro-*/{_IN_USE}"):
+        with suppress(OSError), sign.open("rb") as file:
+            if sign.parent.lstat().st_uid == os.getuid():
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(sign.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix="kernelpro-", dir=parent))
+    try:
+        with (folder / "lock").open("wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "lock").rename(folder / _IN_USE)  # so that it is never seen unlocked
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cache_folder() -> Path:

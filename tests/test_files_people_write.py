@@ -1,6 +1,7 @@
 """Settings, rules, baselines and diffs: as people save them, and with the mistakes that people make."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject
 from pytest_kernelpro.errors import ConfigError, PatchError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.metrics import NAMES
-from pytest_kernelpro.patch import apply_diff, make_diff
+from pytest_kernelpro.patch import apply_diff, make_diff, read_diff
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 STORED = Path(__file__).parents[1] / "fixtures/formats"
@@ -54,7 +55,13 @@ def test_the_marker_beats_a_flag_and_a_flag_beats_the_file(tmp_path):
         ('waive = ["KP104"]', "a reason for each rule"),
         ("max_dollars = 5", "needs the setting price"),
         ("budget = ", "line 2"),
+        ("budget = 1" + "0" * 400, "'budget': .*too large"),
+        ("<<<<<<< HEAD", "line 2"),
+        ("rules = " + "[" * 5000 + "]" * 5000, "nested"),
+        ("#" * (configuration.MAX_FILE_BYTES + 1), "larger than 4 MiB"),
+        ('ray_address = "head"', 'expected "auto", "host:port"'),
     ],
+    ids=lambda value: value[:20],
 )
 def test_a_bad_setting(tmp_path, line, message):
     (tmp_path / "pyproject.toml").write_text(f"[tool.kernelpro]\n{line}\n")
@@ -125,6 +132,33 @@ def test_a_stored_baseline_opens_whole(tmp_path):
     assert baseline.dumps(baseline.load(tmp_path / "saved.json")) == stored
 
 
+@pytest.mark.parametrize("spelling", ["SM_90", "sm90", "9.0"])
+def test_a_baselines_target_may_be_spelt_as_on_the_command_line(tmp_path, spelling):
+    stored = (STORED / "baseline-1.json").read_text()
+    (tmp_path / "saved.json").write_text(stored.replace('"sm_90"', f'"{spelling}"'))
+
+    assert baseline.dumps(baseline.load(tmp_path / "saved.json")) == stored
+
+
+def test_an_update_keeps_a_baselines_line_ends_and_leaves_a_bad_or_huge_one_alone(tmp_path):
+    entry = {"x86_64": baseline.Entry(calls={"f": {"launches": 1, "host_syncs": 0, "transfers": 0}})}
+    (test_file := tmp_path / "test_größe 1.py").write_bytes(windows("def test_a(): ...\n"))
+    (path := baseline.path_for(test_file)).parent.mkdir()
+    path.write_bytes(windows(baseline.dumps({"test_a[1]": entry})))
+    baseline.merge_into(test_file, {"test_a[2]": entry})
+    assert path.read_bytes().count(b"\r\n") == path.read_bytes().count(b"\n") and len(baseline.load(path)) == 2
+
+    path.write_text('{"format": 2}')
+    with pytest.raises(ConfigError, match="newer"):
+        baseline.merge_into(test_file, {"test_a[3]": entry})
+    assert path.read_text() == '{"format": 2}'
+
+    os.truncate(path, 1 << 36)  # sparse, and far too large to read
+    with pytest.raises(ConfigError, match="larger than 64 MiB"):
+        baseline.merge_into(test_file, {"test_a[3]": entry})
+    path.unlink()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -133,7 +167,9 @@ def test_a_stored_baseline_opens_whole(tmp_path):
         ('"load_bits"', '"lode_bits"', "unknown trait 'lode_bits'"),
         ('"sm_90"', '"hopper"', "expected an architecture"),
         ('"tests": {', '"tests": {{', ":3: not valid JSON"),
-        ('"tests": {', '"tests": ' + "[" * 100_000, "recursion"),
+        ('"tests": {', '"tests": ' + "[" * 100_000, "nested more than 64 deep"),
+        ('"tests": {', '"x": ' + "[" * 64 + "]" * 64 + ', "tests": {', "nested more than 64 deep"),
+        ('"tests": {', '"tests": {\r\n=======\r\n', ":4: unresolved merge conflict. Keep either side"),
     ],
     ids=lambda value: value[:20],
 )
@@ -183,6 +219,25 @@ def test_a_diff_keeps_the_files_line_ends_and_finds_a_moved_hunk(tmp_path):
     assert apply_diff(tmp_path, diff) == {"é.py": "\ufeffnew\r\none\r\n\r\n2\r\n"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_diff_as_a_shell_saves_it_keeps_the_bom_of_a_changed_first_line(tmp_path, encoding):
+    (tmp_path / 'my "é".py').write_bytes(windows("one\n"))
+    name = r"my \"\303\251\".py"
+    (tmp_path / "saved").write_text(
+        f'--- "a/{name}"\n+++ "b/{name}"\n@@ -1 +1 @@\n-one\n+ü\n', encoding, newline="\r\n"
+    )
+
+    assert apply_diff(tmp_path, read_diff(tmp_path / "saved")) == {'my "é".py': "\ufeffü\r\n"}
+
+
+def test_a_huge_diff_is_refused_without_being_read_whole(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(1 << 36)
+    with pytest.raises(PatchError, match="larger than 4 MiB"):
+        apply_diff(tmp_path, read_diff(tmp_path / "huge"))
+    (tmp_path / "huge").unlink()
+
+
 @pytest.mark.parametrize(
     ("diff", "message"),
     [
@@ -191,6 +246,7 @@ def test_a_diff_keeps_the_files_line_ends_and_finds_a_moved_hunk(tmp_path):
         ("--- /dev/null\n+++ b/new.py\n@@ -0,0 +1 @@\n+b\n", "adds or deletes"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-other\n+b\n", "does not match k.py"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1,5 +1,5 @@\n-a\n", "ends in the middle"),
+        ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n@@ -x +2 @@\n+c\n", "line 6 .* not a hunk's header"),
     ],
 )
 def test_a_bad_diff(tmp_path, diff, message):

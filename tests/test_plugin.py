@@ -1,9 +1,12 @@
 """The plugin as a user meets it: the flag, the marker, the fixture, the baseline and the summary."""
 
 import json
+import shutil
 import sys
 
 import pytest
+
+from pytest_kernelpro import cli
 
 DOUBLE = "def double(x):\n    return x + x\n"
 
@@ -207,22 +210,41 @@ def test_a_run_that_checks_nothing_says_so(project):
     assert outcome.status == 1 and "NOTHING WAS CHECKED" in outcome.output
 
 
-def test_shards_and_xdist_record_the_same_baseline(project):
-    write_test(project, body="kernelpro(double, torch.ones(size))")
-    project.edit(
+def test_a_serial_run_xdist_and_merged_shards_agree(project, monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    project.write(
         "test_kernel.py",
-        "def test_double(kernelpro",
-        "@pytest.mark.parametrize('size', [1, 2])\ndef test_double(kernelpro, size",
+        """
+        import pytest, torch
+
+        @pytest.mark.kernelpro(expect="one-launch")
+        @pytest.mark.parametrize("steps", [1, 2])
+        def test_steps(kernelpro, steps):
+            kernelpro(lambda x: x + x if steps == 1 else x + x + x, torch.ones(8))
+
+        def test_other(kernelpro):
+            kernelpro(torch.neg, torch.ones(8))
+        """,
     )
-    for shard in ("1", "2"):
-        project.run("--kernelpro-update", "-k", shard)
-    merged = project.read("__kernelpro__/test_kernel.json")
-    (project.root / "__kernelpro__/test_kernel.json").unlink()
 
-    outcome = project.run("--kernelpro-update", "-n", "2")
+    def verdicts(report="reports/kernelpro"):
+        """All but the times."""
+        tests = json.loads(project.read(f"{report}/results.json"))["tests"]
+        return [test | {"profiles": [profile["name"] for profile in test["profiles"]]} for test in tests]
 
-    assert len(outcome.tests) == 2 and project.read("__kernelpro__/test_kernel.json") == merged
-    assert list(json.loads(merged)["tests"]) == ["test_double[1]", "test_double[2]"]
+    def record(*runs):
+        shutil.rmtree(project.root / "__kernelpro__", ignore_errors=True)
+        status = max(project.run("--kernelpro-update", *flags).status for flags in runs)
+        return status, project.read("__kernelpro__/test_kernel.json")
+
+    serial, expected = record([]), verdicts()
+
+    assert [test["blocked_by"] for test in expected] == [[], [], ["KP301"]]
+    assert (serial[0], list(json.loads(serial[1])["tests"])) == (1, ["test_other", "test_steps[1]"])
+    assert record(["-n", "2"]) == serial and verdicts() == expected
+    assert record(["-k", "steps", "--kernelpro-report=1"], ["-k", "other", "--kernelpro-report=2"]) == serial
+    shards = [str(project.root / name) for name in "12"]
+    assert cli.main(["merge", *shards, f"--report={project.root / 'merged'}"]) == 1 and verdicts("merged") == expected
 
 
 def test_against_blocks_a_proven_slowdown_and_leaves_the_checkout_alone(project):

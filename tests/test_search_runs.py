@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.worker import sandbox
 
 GOOD = "def product(a, b):\n    return a @ b\n"
@@ -52,10 +53,12 @@ def test_the_search_outlives_its_candidates(project, scratch):
         "import os, time; time.sleep(600) if os.fork() == 0 else os._exit(7)": ("crashed", "exited with 7"),
         "raise SystemExit(1)": ("crashed", "SystemExit"),
         "bytearray(1 << 50)": ("crashed", "MemoryError"),
+        "import time; held = b'x' * (1 << 30); time.sleep(60)": ("crashed", "more than 0.8 GiB of memory"),
         "return (": ("invalid", "not valid Python"),
     }
     codes = [f"def product(a, b):\n    {fault}\n" for fault in faults]
-    with_replies(project, [*codes, GOOD], "candidate_timeout = 6\nisolation = 'process'\nmax_candidates = 7")
+    limits = "candidate_timeout = 6\ncandidate_memory = 0.8\nisolation = 'process'\nmax_candidates = 8"
+    with_replies(project, [*codes, GOOD], limits)
 
     outcome = project.run("--kernelpro")
 
@@ -66,25 +69,38 @@ def test_the_search_outlives_its_candidates(project, scratch):
     assert not processes_under(scratch) and not list(scratch.glob("kernelpro-*"))
 
 
-def test_a_killed_run_leaves_no_worker_and_the_next_resumes(project, scratch):
-    with_replies(project, [GOOD.replace("a @ b", "2 * a @ b"), "def product(a, b):\n    while True: pass\n"])
-    run = subprocess.Popen(
-        project.pytest_command("--kernelpro"), cwd=project.root, env=project.env, stdout=subprocess.PIPE, text=True
-    )
-    with run.stdout:
-        assert "wrong" in next(line for line in run.stdout if "#1" in line)
+def test_a_killed_or_interrupted_run_leaves_no_worker_and_the_next_resumes(project, scratch):
+    def stop_after(candidate, factor, number):
+        shutil.rmtree(project.root.parent / "replies", ignore_errors=True)
+        with_replies(
+            project, [GOOD.replace("a @ b", f"{factor} * a @ b"), "def product(a, b):\n    while True: pass\n"]
+        )
+        run = subprocess.Popen(
+            project.pytest_command("--kernelpro"),
+            cwd=project.root,
+            env=project.env,
+            stdout=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        )
+        assert "wrong" in next(line for line in run.stdout if candidate in line)
         assert processes_under(scratch)
-        os.kill(run.pid, signal.SIGKILL)
-    run.wait()
-    deadline = time.monotonic() + 30
-    while processes_under(scratch) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not processes_under(scratch)
+        os.kill(run.pid, number)
+        run.communicate(timeout=60)
+        deadline = time.monotonic() + 30
+        while processes_under(scratch) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert not processes_under(scratch) and project.read("kernel.py") == source
+        return run.returncode, len(list(scratch.glob("kernelpro-*")))
+
+    source = project.read("kernel.py")
+    assert stop_after("#1", 2, signal.SIGKILL) == (-signal.SIGKILL, 1)
+    assert stop_after("#2", 3, signal.SIGINT) == (pytest.ExitCode.INTERRUPTED, 0)
 
     shutil.rmtree(project.root.parent / "replies")
-    outcome = with_replies(project, [GOOD], "max_candidates = 2").run("--kernelpro")
+    outcome = with_replies(project, ["def broken(\n"], "max_candidates = 3").run("--kernelpro")
 
-    assert [candidate["outcome"] for candidate in outcome.test["candidates"]] == ["wrong", "faster"], outcome.output
+    assert [candidate["outcome"] for candidate in outcome.test["candidates"]] == ["wrong", "wrong", "invalid"]
 
 
 def test_a_candidate_has_no_secrets_no_network_and_no_way_into_the_project(project, scratch):
@@ -120,6 +136,45 @@ def test_a_check_that_zeros_would_pass_gives_no_patch(project, scratch):
     assert "all zeros would pass the check" in candidate["reason"] and not project.patches
 
 
+def test_an_unusual_project_gets_its_patch_and_a_loose_assertion_earns_a_warning(project):
+    """It is an editable install, has options of its own and odd names, and its files were saved on Windows."""
+    project = type(project)(project.root.with_name("größe 1")).copy("candidates/product")
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+
+        def pytest_addoption(parser):
+            parser.addoption("--rows", type=int, default=1)
+            parser.addoption("--wide", action="store_true")
+            parser.addoption("--api-key")
+
+        @pytest.fixture
+        def shape(request):
+            option = request.config.getoption
+            assert not (option("--api-key") and request.config.rootpath.parent.name == "project")
+            return option("--rows"), 2048 if option("--wide") else 1
+        """,
+    )
+    project.write("other/conftest.py", "def pytest_addoption(parser): parser.addoption('--elsewhere')")
+    project.edit("test_kernel.py", "(kernelpro)", "(kernelpro, shape)").edit("test_kernel.py", "256, 2048", "shape")
+    project.edit("test_kernel.py", "from kernel", "from package.kernel")
+    project.edit("test_kernel.py", "reference=torch.matmul, ", "").write("source files/package/__init__.py", "")
+    project.env["PYTHONPATH"] = f"{project.root / 'source files'}:{project.env.get('PYTHONPATH', project.root)}"
+    name = "source files/package/kernel.py"
+    kernel = (project.root / "kernel.py").rename(project.root / name)
+    (project.root / "new.diff").write_text(make_diff(project.root, {name: GOOD}), "utf-16", newline="\r\n")
+    kernel.write_text(kernel.read_text(), "utf-8-sig", newline="\r\n")
+    options = ["other", "test_kernel.py", "--rows", "256", "--wide", "--api-key=k", "--elsewhere=1"]
+
+    outcome = project.run("--kernelpro-candidate=new.diff", *options)
+
+    assert outcome.test["candidates"][0]["outcome"] == "faster", outcome.output
+    assert "the test would pass if product returned zeros" in outcome.output
+    assert project.command("git", "apply", *project.patches).returncode == 0
+    assert kernel.read_bytes() == GOOD.replace("\n", "\r\n").encode("utf-8-sig")
+
+
 def test_lower_precision_is_accepted_with_consent_and_the_patch_moves_the_baseline(project, scratch):
     project.edit("test_kernel.py", "optimize=True", "optimize=True, precision='bf16'")
     project.run("--kernelpro-update", "--kernelpro-budget=0")
@@ -130,21 +185,6 @@ def test_lower_precision_is_accepted_with_consent_and_the_patch_moves_the_baseli
     assert project.command("git", "apply", *project.patches).returncode == 0
     after = project.run("--kernelpro-strict", "--kernelpro-budget=0")
     assert after.status == 0 and not after.test["improvements"]
-
-
-def test_an_editable_install_is_patched_too_and_a_loose_assertion_earns_a_warning(project):
-    project.copy("candidates/product").edit("test_kernel.py", "from kernel", "from package.kernel")
-    project.write("source files/package/__init__.py", "")
-    (project.root / "kernel.py").rename(project.root / "source files/package/kernel.py")
-    project.edit("test_kernel.py", "reference=torch.matmul, ", "").env["PYTHONPATH"] = str(
-        project.root / "source files"
-    )
-
-    outcome = project.judge("source files/package/kernel.py", GOOD)
-
-    assert outcome.test["candidates"][0]["outcome"] == "faster", outcome.output
-    assert "the test would pass if product returned zeros" in outcome.output
-    assert project.command("git", "apply", *project.patches).returncode == 0
 
 
 def test_the_runs_budget_goes_where_the_most_time_can_be_won(project):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -10,10 +10,11 @@ from typing import Any, get_args
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.metrics import CALL_TRAITS, default_traits
 from pytest_kernelpro.model import CallLaunches, Kernel, Origin, Value
-from pytest_kernelpro.storage import locked, write_atomically
+from pytest_kernelpro.settings import spelt_as_target
+from pytest_kernelpro.storage import locked, remove_drafts, write_atomically
 
 FORMAT = 1
-MAX_BYTES = 64 << 20
+MAX_BYTES, MAX_DEPTH = 64 << 20, 64
 _REMEDY = "Restore it from version control, or delete it and record it again with --kernelpro-update"
 
 
@@ -71,7 +72,9 @@ def load(path: Path) -> Baseline:
         raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. {_REMEDY}") from None
     except _Unreadable as error:
         raise ConfigError(f"{path}{error}") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ConfigError(f"{path}: nested more than {MAX_DEPTH} deep. {_REMEDY}") from None
+    except (OSError, ValueError) as error:
         raise ConfigError(f"{path}: {error}. {_REMEDY}") from None
 
 
@@ -84,16 +87,26 @@ def _parse(data: bytes) -> Baseline:
         line = data.count(b"\n", 0, marker.start()) + 1
         raise _Unreadable(f":{line}: unresolved merge conflict. Keep either side, then run with --kernelpro-update")
     top = _typed(json.loads(data), dict, "the file")
+    _limit_depth(top)
     version = _typed(top.get("format"), int, "format")
     if version > FORMAT:
         raise _Unreadable(f": format {version} is newer than this release reads ({FORMAT}). Upgrade pytest-kernelpro")
     return {
         test: {
-            arch.lower(): _parse_entry(_typed(entry, dict, f"{test} > {arch}"), arch.lower(), f"{test} > {arch}")
-            for arch, entry in _typed(entries, dict, test).items()
+            arch: _parse_entry(_typed(entry, dict, f"{test} > {arch}"), arch, f"{test} > {arch}")
+            for arch, entry in ((spelt_as_target(name), entry) for name, entry in _typed(entries, dict, test).items())
         }
         for test, entries in _typed(top.get("tests"), dict, "tests").items()
     }
+
+
+def _limit_depth(top: dict[str, Any]) -> None:
+    level: list[Any] = [top]
+    for _ in range(MAX_DEPTH):
+        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise RecursionError
 
 
 def _typed(value: Any, kind: type, place: str) -> Any:
@@ -175,11 +188,15 @@ def dumps(baseline: Baseline) -> str:
     )
 
 
-def merge_into(test_file: Path, updates: Baseline) -> bool:
-    """Replace these tests' entries, and keep all others whose test still exists. True if the file changed."""
+def merge_into(test_file: Path, updates: Baseline, defined: Collection[str] = ()) -> bool:
+    """Replace these tests' entries, and keep all others whose test still exists. True if the file changed.
+
+    `defined` are the names in the imported file, where a generated test shows even if it did not run.
+    """
     path = path_for(test_file)
     source = test_file.read_text(errors="replace")
     with locked(path.parent):
+        remove_drafts(path)
         stored = load(path)
         before = dumps(stored)
         for test, entries in updates.items():
@@ -187,7 +204,9 @@ def merge_into(test_file: Path, updates: Baseline) -> bool:
         # An inherited or generated test has no name in the file, so nothing is dropped where one may be.
         names_are_literal = all(_is_named_in(test, source) for test in updates)
         kept = {
-            test: entries for test, entries in stored.items() if not names_are_literal or _is_named_in(test, source)
+            test: entries
+            for test, entries in stored.items()
+            if not names_are_literal or _outermost(test) in defined or _is_named_in(test, source)
         }
         if (after := dumps(kept)) != before:
             crlf = path.exists() and b"\r\n" in path.read_bytes()
@@ -195,7 +214,10 @@ def merge_into(test_file: Path, updates: Baseline) -> bool:
         return after != before
 
 
+def _outermost(test: str) -> str:
+    """Its class, or else its function: a method may be inherited."""
+    return test.partition("[")[0].partition("::")[0]
+
+
 def _is_named_in(test: str, source: str) -> bool:
-    """By its class or function, whichever is outermost: a method may be inherited."""
-    name = test.partition("[")[0].partition("::")[0]
-    return "import *" in source or bool(re.search(rf"\b{re.escape(name)}\b", source))
+    return "import *" in source or bool(re.search(rf"\b{re.escape(_outermost(test))}\b", source))

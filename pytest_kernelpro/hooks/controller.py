@@ -1,8 +1,9 @@
 """Gathering the tests' results, and writing what comes of them. Under xdist only the controller writes."""
 
+import dataclasses
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ class Controller:
         self._config, self._settings = config, settings
         self._results: dict[str, TestResult] = {}
         self._updates: dict[Path, baseline.Baseline] = {}
+        # By test file, the names that it defines.
+        self._defined: dict[Path, list[str]] = {}
         self._lines: list[str] = []
         self._errors: list[str] = []
         self._annotations: list[str] = []
@@ -37,7 +40,19 @@ class Controller:
             return [f"kernelpro: compiling for {', '.join(targets)} with no GPU; results are not checked"]
         return []
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Only the process that ran a test has imported its file."""
+        report = yield
+        if self._settings.update and item.path not in self._defined:
+            self._defined[item.path] = names = list(getattr(getattr(item, "module", None), "__dict__", ()))
+            report.kernelpro_defined = json.dumps([str(item.path), names])  # type: ignore[attr-defined]
+        return report
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if defined := getattr(report, "kernelpro_defined", None):
+            test_file, names = json.loads(defined)
+            self._defined[Path(test_file)] = names
         if not self._writes or (message := Message.take_from(report)) is None:
             return
         del report.kernelpro
@@ -50,6 +65,12 @@ class Controller:
             self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
                 message.entries
             )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        """Its worker sent no result. Left out, it would pass unseen in a merged report."""
+        lost = TestResult(crashitem, "not-checked", reasons=("its xdist worker crashed",))
+        self._results[crashitem] = dataclasses.replace(self._results.get(crashitem, lost), passed=False)
 
     def replace_results(self, late: Iterable[str]) -> None:
         """Results as JSON, from searches that ran after the last test."""
@@ -76,7 +97,7 @@ class Controller:
     def _write(self, session: pytest.Session) -> None:
         settings = self._settings
         for test_file, updates in self._updates.items():
-            if baseline.merge_into(test_file, updates):
+            if baseline.merge_into(test_file, updates, self._defined.get(test_file, ())):
                 self._lines.append(f"baseline written: {self._shown(baseline.path_for(test_file))} (commit it)")
         folder = self._config.rootpath / settings.report
         results = [self._results[name] for name in sorted(self._results)]

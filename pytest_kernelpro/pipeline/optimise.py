@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import KernelProError, NotChecked
 from pytest_kernelpro.model import Candidate, Search, Win
-from pytest_kernelpro.patch import read_source
+from pytest_kernelpro.patch import read_diff
 from pytest_kernelpro.pipeline import lineup
 from pytest_kernelpro.pipeline.allowance import Allowance
 from pytest_kernelpro.pipeline.check import Check
@@ -88,7 +88,7 @@ class Optimiser:
 
     def _judge_given(self, rig: Rig, diff_file: str) -> str:
         proposal = Proposal(
-            "given", f"the diff in {Path(diff_file).name}", read_source(self._environment.cwd / diff_file)
+            "given", f"the diff in {Path(diff_file).name}", read_diff(self._environment.cwd / diff_file)
         )
         node = self._tree.add(self._tree.root, proposal, Evaluation("invalid", "it was not judged"))
         self._verify(rig, node)

@@ -2,10 +2,8 @@
 
 import dataclasses
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
@@ -14,6 +12,7 @@ from pytest_kernelpro.capture.inspection import Inspection
 from pytest_kernelpro.errors import NotChecked, WorkerError
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.watch import Watch, uses_tf32
+from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.verify.judge import Judge, is_large
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable
 from pytest_kernelpro.verify.race import TimedCallCheck
@@ -47,6 +46,7 @@ class Rig:
             if not name.startswith(("buffer", "variable"))
         }
         isolation = sandbox.choose(self.settings.isolation)
+        self._cleanup = ExitStack()
         self.job = Job(
             root=self.root,
             test_id=test_id,
@@ -55,9 +55,10 @@ class Rig:
             subject=record.subject,
             shapes=shapes,
             leave_out=(environment.report_folder.resolve(),),
-            scratch=Path(tempfile.mkdtemp(prefix="kernelpro-")).resolve(),
+            scratch=self._cleanup.enter_context(scratch_folder()),
             isolation=isolation,
             timeout_s=self.settings.candidate_timeout + 20 * (record.profile.median_us if record.profile else 0) / 1e6,
+            memory_bytes=self.settings.candidate_memory and self.settings.candidate_memory * (1 << 30),
         )
 
     def __enter__(self) -> "Rig":
@@ -66,9 +67,9 @@ class Rig:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        for worker in self._workers:
-            worker.close()
-        shutil.rmtree(self.job.scratch, ignore_errors=True)
+        with self._cleanup:
+            for worker in self._workers:
+                worker.close()
 
     def worker(
         self, cache: str, files: Mapping[str, str] | None = None, job: Job | None = None, **options: Any

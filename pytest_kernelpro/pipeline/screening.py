@@ -2,6 +2,10 @@
 
 import ast
 import dataclasses
+import errno
+import os
+import shutil
+import tempfile
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -27,14 +31,21 @@ from pytest_kernelpro.worker.client import Worker
 
 _ROUNDS, _SECONDS = 16, 0.5
 _LARGE_GAIN = 1.2
+_FULL_BELOW_BYTES = 256 << 20
 
 
 class SameCode(KernelProError):
     """The patch changes only comments or layout."""
 
 
+def _disk_is_full() -> bool:
+    return shutil.disk_usage(tempfile.gettempdir()).free < _FULL_BELOW_BYTES
+
+
 def rejection(error: KernelProError) -> Evaluation:
     """What an error in judging a candidate says about it."""
+    if isinstance(error, WorkerError) and os.strerror(errno.ENOSPC) in str(error) and _disk_is_full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())  # or the journal would blame it
     outcomes: list[tuple[type, CandidateOutcome]] = [
         (Wrong, "wrong"),
         (WorkerTimeout, "timeout"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
 from pytest_kernelpro.errors import NotChecked, PatchError
 from pytest_kernelpro.model import Search, TestResult
-from pytest_kernelpro.patch import changed_paths, read_source
+from pytest_kernelpro.patch import changed_paths, read_diff
 from pytest_kernelpro.pipeline.allowance import Allowance, winnable_us
 from pytest_kernelpro.pipeline.check import Check
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
@@ -95,7 +95,7 @@ def _is_concerned(check: Check, record: KernelCall) -> bool:
     from pytest_kernelpro.pipeline.problem import source_names
 
     try:
-        diff = read_source(check.watch.environment.cwd / str(check.watch.settings.candidate))
+        diff = read_diff(check.watch.environment.cwd / str(check.watch.settings.candidate))
         return bool(set(changed_paths(diff)) & set(source_names(check, record)))
     except (PatchError, NotChecked):
         return False

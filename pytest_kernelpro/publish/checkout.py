@@ -1,13 +1,13 @@
 """Other commits in temporary worktrees, so that the user's checkout, index and branch never change."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.storage import scratch_folder
 
 if TYPE_CHECKING:
     import git
@@ -51,9 +51,9 @@ def checked_out(root: Path, ref: str) -> Iterator[Path]:
     with (
         _outside_any_hook(),
         open_repository(root) as repository,
-        tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch,
+        scratch_folder() as scratch,
     ):
-        worktree = Path(scratch, "worktree")
+        worktree = scratch / "worktree"
         status, _, complaint = repository.git(c="core.hooksPath=/dev/null").worktree(
             "add", "--detach", str(worktree), commit, with_extended_output=True, with_exceptions=False
         )

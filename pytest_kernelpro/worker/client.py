@@ -49,6 +49,8 @@ class Job:
     isolation: str
     timeout_s: float
     traces: bool = False
+    # Of the host's memory. By default, most of what is free.
+    memory_bytes: float | None = None
 
 
 class Worker:
@@ -81,7 +83,8 @@ class Worker:
             shutil.rmtree(part, ignore_errors=True)
         environment = sandbox.environment(self._folder, self._cache) | dict(self._env)
         prefix = [*sandbox.prefix(self.job.isolation, [self._folder, self._cache]), *self._wrapper]
-        process = Process(prefix, environment, self._folder, [self._inputs.descriptor, self._outputs.descriptor])
+        arenas = [self._inputs.descriptor, self._outputs.descriptor]
+        process = Process(prefix, environment, self._folder, arenas, self.job.memory_bytes)
         try:
             copy_project(self._source, self.tree, self.job.leave_out)
         except BaseException:

@@ -1,6 +1,7 @@
 """One worker process: started in a group of its own, and always ended with all that it started."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -15,10 +16,11 @@ from typing import IO
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
+from pytest_kernelpro.worker import host_memory
 from pytest_kernelpro.worker.channel import Channel, Message
 
 _KEPT_OUTPUT_BYTES = 16 << 10
-_POLL_S = 0.1
+_POLL_S, _POLLS_A_WEIGHING = 0.1, 3
 _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 
 
@@ -37,12 +39,21 @@ def let_others_time() -> None:
 
 
 class Process:
-    def __init__(self, prefix: Sequence[str], environment: Mapping[str, str], cwd: Path, shared: Sequence[int]) -> None:
+    def __init__(
+        self,
+        prefix: Sequence[str],
+        environment: Mapping[str, str],
+        cwd: Path,
+        shared: Sequence[int],
+        memory_bytes: float | None = None,
+        module: str = "pytest_kernelpro.worker",
+    ) -> None:
+        self._memory_bytes = memory_bytes or host_memory.usual_limit()
         ours, theirs = socket.socketpair()
         descriptors = (theirs.fileno(), *shared)
         with theirs:
             self._popen = subprocess.Popen(
-                [*prefix, sys.executable, "-P", "-m", "pytest_kernelpro.worker", *map(str, descriptors)],
+                [*prefix, sys.executable, "-P", "-m", module, *map(str, descriptors)],
                 cwd=cwd,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -51,6 +62,14 @@ class Process:
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+        # If this process is killed, the pipe closes and the guard ends the group, with any compiler or fork in it.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -KILL -{self._popen.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         self._channel, self._output, self._ended = Channel(ours), b"", False
         self.is_stopped = False
         _processes.add(self)
@@ -77,6 +96,7 @@ class Process:
 
     def receive(self, timeout_s: float) -> Message:
         deadline = device_lock.clock() + timeout_s
+        polls = itertools.count(1)
         while True:
             try:
                 return self._channel.receive(min(_POLL_S, timeout_s))
@@ -86,12 +106,19 @@ class Process:
                 if device_lock.clock() > deadline:
                     self.end()
                     raise WorkerTimeout(f"gave no answer in {timeout_s:.0f} s") from None
+                if not next(polls) % _POLLS_A_WEIGHING:
+                    self._limit_memory()
                 let_others_time()
             except (EOFError, OSError):
                 raise self._death() from None
             except (ValueError, RecursionError) as error:
                 self.end()
                 raise WorkerDied(f"sent an unreadable answer: {error}") from None
+
+    def _limit_memory(self) -> None:
+        if host_memory.largest_in_group(self._popen.pid) > self._memory_bytes:
+            self.end()
+            raise WorkerDied(f"took more than {self._memory_bytes / (1 << 30):.1f} GiB of memory (candidate_memory)")
 
     def _has_exited(self) -> bool:
         """Without reaping it, so that its process group's number cannot be given to a stranger."""
@@ -123,6 +150,8 @@ class Process:
         if not self._ended:
             self.signal(signal.SIGKILL)
             self._ended = True
+            self._guard.kill()
+            self._guard.communicate()
             self._popen.wait()
             self._channel.close()
             self._reader.join(1)

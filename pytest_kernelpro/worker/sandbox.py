@@ -9,12 +9,8 @@ from pathlib import Path
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.keys import WORKER_VARIABLE
+from pytest_kernelpro.keys import SECRET_NAME, WORKER_VARIABLE
 
-_SECRET_NAME = re.compile(
-    r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",
-    re.IGNORECASE,
-)
 _SECRET_IN_URL = re.compile(r"://[^/\s]*@")
 _SECRET_FOLDERS = (".ssh", ".aws", ".config/gcloud", ".config/gh", ".config/anthropic", ".docker", ".kube")
 DESCRIPTIONS = {
@@ -27,7 +23,7 @@ def environment(scratch: Path, cache: Path) -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not _SECRET_NAME.search(name) and not _SECRET_IN_URL.search(value)
+        if not SECRET_NAME.search(name) and not _SECRET_IN_URL.search(value)
     }
     kept.pop("PYTEST_CURRENT_TEST", None)
     folders = {
@@ -69,7 +65,10 @@ def _bubblewrap(writable: Sequence[Path]) -> list[str]:
 def _bubblewrap_problem() -> str:
     if not tools.find("bwrap"):
         return "bwrap is not installed"
-    done = subprocess.run([*_bubblewrap([]), "true"], capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run([*_bubblewrap([]), "true"], capture_output=True, errors="replace", timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"bwrap could not be run: {error}"
     return done.stderr.strip() or "bwrap failed" if done.returncode else ""
 
 
