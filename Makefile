@@ -20,7 +20,7 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '$(TORCH)'
-	$(VENV)/bin/python -m pip install --quiet --editable '.[cuda,triton,dev]'
+	$(VENV)/bin/python -m pip install --quiet --editable '.[cuda,triton,ray,dev]'
 	touch $@
 
 clean:

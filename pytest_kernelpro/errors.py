@@ -28,6 +28,10 @@ class UnusableReply(ProposerError):
     may_pass = False
 
 
+class EvaluatorLost(KernelProError):
+    """The machines that were to judge a candidate are gone, which says nothing about the candidate."""
+
+
 class WorkerError(KernelProError):
     """A worker could not do what it was asked."""
 

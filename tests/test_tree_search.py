@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from pytest_kernelpro.errors import NotChecked, ProposerError, UnusableReply
+from pytest_kernelpro.errors import EvaluatorLost, NotChecked, ProposerError, UnusableReply
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.search.loop import Budget, Search
@@ -197,3 +197,45 @@ def test_money_limits_the_reply():
     assert ledger.reserve(20_000, 32_000) == pytest.approx(10_000, abs=1)
     with pytest.raises(ProposerError, match="limit on money"):
         ledger.reserve(100, 32_000)
+
+
+class Once:
+    """Like the built-in proposers, it knows what it has offered only from the tree."""
+
+    name, concurrency = "once", 0
+
+    def offers(self, node):
+        return node.parent is None and len(node.children) < 9
+
+    def begin(self, node, tree):
+        number = min(set(range(9)) - {int(child.proposal.diff) for child in node.children})
+        return lambda: Proposal(self.name, "", str(number))
+
+
+class ThreeAtOnce:
+    def __init__(self, lost_from=math.inf):
+        self.together, self.lost_from, self.judged = threading.Barrier(3, timeout=30), lost_from, []
+
+    def width(self):
+        return 3
+
+    def __call__(self, proposal, seconds_left):
+        if int(proposal.diff) >= self.lost_from:
+            raise EvaluatorLost
+        self.together.wait()
+        self.judged.append(int(proposal.diff))
+        return working(1.0)
+
+
+def test_a_pool_judges_different_candidates_side_by_side_and_none_beyond_the_limit():
+    loop = search(None, 6, proposers=[Once()], pool=(pool := ThreeAtOnce()))
+
+    assert sorted(pool.judged) == list(range(6)) and not loop.notes
+    assert loop.tree.root.children == loop.tree.nodes[1:] and "limit of 6" in loop.stopped
+
+
+def test_when_a_pool_is_lost_its_candidates_are_judged_here():
+    loop = search(lambda _: working(0.5), proposers=[Once()], pool=ThreeAtOnce(lost_from=3))
+
+    speedups = {int(node.proposal.diff): node.speedup for node in loop.tree.nodes[1:]}
+    assert speedups == {number: 1.0 if number < 3 else 0.5 for number in range(9)} and "went on here" in loop.notes[0]

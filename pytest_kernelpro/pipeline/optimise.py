@@ -15,6 +15,7 @@ from pytest_kernelpro.pipeline.feedback import feedback_on
 from pytest_kernelpro.pipeline.finalist import Finalist, NotFaster
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.problem import describe, identity
+from pytest_kernelpro.pipeline.remote import cluster_for
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import Screener, in_words, patched_files, rejection
 from pytest_kernelpro.proposers.agent import Mailbox
@@ -150,17 +151,24 @@ class Optimiser:
 
         screener = Screener(rig, self._problem.sources, self._tree, diagnose=bool(writers))
         budget = self._budget(journal, bool(writers))
-        search = loop.Search(self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock)
         before = len(self._tree.nodes)
-        try:
-            with device_lock.idle():  # the screener takes the lock for each candidate
+        with (
+            device_lock.idle(),  # the screener takes the lock for each candidate
+            cluster_for(rig, self._problem.sources, self._notes, diagnose=bool(writers)) as pool,
+        ):
+            if settings.ray_address and not pool:
+                self._notes.append("no device of the cluster could be used, so the search ran here")
+            search = loop.Search(
+                self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock, pool=pool
+            )
+            try:
                 stopped = search.run()
-        finally:
-            for writer in writers:
-                writer.model.stop()
-            screener.close()
-            self._allowance.seconds -= search.elapsed_s
-            self._allowance.candidates -= len(self._tree.nodes) - before
+            finally:
+                for writer in writers:
+                    writer.model.stop()
+                screener.close()
+                self._allowance.seconds -= search.elapsed_s
+                self._allowance.candidates -= len(self._tree.nodes) - before
         # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
         seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
         journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)

@@ -98,8 +98,7 @@ class Screener:
             files = patched_files(rig, proposal.diff, self._sources)
         except KernelProError as error:
             return rejection(error)
-        worker = self._worker = self._worker or rig.worker("candidates", job=dataclasses.replace(rig.job, traces=True))
-        rig.set_up()
+        worker = self.warm_up()
         try:
             with worker.time_limit(deadline - device_lock.clock()):
                 return self._screen_warm_or_afresh(worker, files)
@@ -108,6 +107,13 @@ class Screener:
             if isinstance(error, Wrong):
                 worker.discard_process()
             return rejection(error)
+
+    def warm_up(self) -> Worker:
+        """Raises NotChecked if the original gives nothing to judge candidates by."""
+        rig = self._rig
+        self._worker = self._worker or rig.worker("candidates", job=dataclasses.replace(rig.job, traces=True))
+        rig.set_up()
+        return self._worker
 
     def _screen_warm_or_afresh(self, worker: Worker, files: Mapping[str, str]) -> Evaluation:
         worker.load(files)

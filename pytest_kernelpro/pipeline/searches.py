@@ -1,8 +1,9 @@
 """Which of a run's kernels are searched, and in what order."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NoReturn
 
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
 from pytest_kernelpro.errors import NotChecked, PatchError
@@ -26,6 +27,9 @@ class _Waiting:
 class Searches:
     """With a limit on the whole run, searches wait until every kernel is profiled, so that it can be shared out."""
 
+    # On a cluster's node, what serves another machine's search in place of one of its own.
+    taken_over_by: ClassVar[Callable[[Check], NoReturn] | None] = None
+
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance
         self._waiting: list[_Waiting] = []
@@ -33,6 +37,8 @@ class Searches:
 
     def add(self, result: TestResult, check: Check) -> TestResult:
         """The result, with its searches unless they have to wait."""
+        if Searches.taken_over_by:
+            Searches.taken_over_by(check)
         settings = check.watch.settings
         if not (settings.optimize or settings.candidate):
             return result

@@ -1,17 +1,21 @@
 """The search loop: ask proposers, evaluate what they give, and stop on budget."""
 
+import functools
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from pytest_kernelpro.errors import ProposerError, UnusableReply
+from pytest_kernelpro.errors import EvaluatorLost, ProposerError, UnusableReply
 from pytest_kernelpro.search.tree import IMPROVEMENT, Evaluation, Node, Proposal, Tree
 
+T = TypeVar("T")
 # A slow proposer that gives this many useless replies in a row is dropped.
 MAX_UNUSABLE_REPLIES = 3
+# A pool grows as its machines start.
+_LOOK_AGAIN_S = 1.0
 
 
 class Proposer(Protocol):
@@ -28,6 +32,14 @@ class Proposer(Protocol):
 
 # Given a proposal and the seconds that are left.
 Evaluator = Callable[[Proposal, float], Evaluation]
+
+
+class Pool(Protocol):
+    """An evaluator that takes several proposals at once, each on a thread. It may raise EvaluatorLost."""
+
+    def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation: ...
+
+    def width(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -51,13 +63,17 @@ class Search:
     notes: list[str] = field(default_factory=list)
     # Set when a proposer could not work at all, as with a bad key, so that another run may get further.
     was_hampered: bool = False
+    # While there is one it judges in place of `evaluate`.
+    pool: Pool | None = None
 
     def __post_init__(self) -> None:
         self._began, self._earlier_s = self.now(), self.tree.nodes[-1].at_s
         self._active = list(self.proposers)
         self._waiting = dict.fromkeys((proposer.name for proposer in self.proposers), 0)
         self._unusable = dict(self._waiting)
-        self._arrivals: queue.Queue[tuple[Proposer, Node, Proposal | Exception]] = queue.Queue()
+        # What other threads have finished, as the step that takes it in on this one.
+        self._arrivals: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._being_judged: list[Node] = []
 
     @property
     def seconds_left(self) -> float:
@@ -69,17 +85,26 @@ class Search:
 
     def run(self) -> str:
         """Why it stopped."""
-        while not (reason := self._reason_to_stop()):
-            self._ask_slow_proposers()
-            if not self._arrivals.empty() or not self._ask_a_quick_proposer():
-                if not any(self._waiting.values()):
-                    return "nothing gained lately" if self._has_stalled() else "the proposers have no more ideas"
-                self._take_arrival()
-        return reason
+        try:
+            while not (reason := self._reason_to_stop()):
+                self._ask_slow_proposers()
+                if not self._arrivals.empty() or not self._ask_a_quick_proposer():
+                    if not any(self._waiting.values()) and not self._being_judged:
+                        return "nothing gained lately" if self._has_stalled() else "the proposers have no more ideas"
+                    self._take_arrival()
+            return reason
+        finally:
+            while self._being_judged:
+                self.tree.release(self._being_judged.pop())
 
     def add(self, parent: Node, proposal: Proposal) -> Node:
-        twin = next((node for node in self.tree.nodes if node.proposal.diff == proposal.diff), None)
-        evaluation = twin.evaluation if twin else self.evaluate(proposal, self.seconds_left)
+        twin = self._twin_of(proposal)
+        return self._record(parent, proposal, twin.evaluation if twin else self.evaluate(proposal, self.seconds_left))
+
+    def _twin_of(self, proposal: Proposal) -> Node | None:
+        return next((node for node in self.tree.nodes if node.proposal.diff == proposal.diff), None)
+
+    def _record(self, parent: Node, proposal: Proposal, evaluation: Evaluation) -> Node:
         node = self.tree.add(parent, proposal, evaluation, self._earlier_s + self.elapsed_s)
         self.on_node(node)
         return node
@@ -95,7 +120,20 @@ class Search:
         earlier = max((node.speedup for node in self.tree.nodes[: -self.budget.patience]), default=0.0)
         return earlier > IMPROVEMENT and max(node.speedup for node in self.tree.nodes) < IMPROVEMENT * earlier
 
+    @property
+    def _room(self) -> int:
+        """For candidates that have not been asked for yet."""
+        return (
+            self.budget.candidates - (len(self.tree.nodes) - 1) - len(self._being_judged) - sum(self._waiting.values())
+        )
+
+    @property
+    def _pool_is_full(self) -> bool:
+        return bool(self._being_judged) and (not self.pool or len(self._being_judged) >= self.pool.width())
+
     def _ask_a_quick_proposer(self) -> bool:
+        if self._pool_is_full or (self._being_judged and self._room <= 0):
+            return False
         quick = [proposer for proposer in self._active if not proposer.concurrency and not self._has_stalled()]
         node = self.tree.select(lambda node: any(proposer.offers(node) for proposer in quick))
         if node is None:
@@ -107,32 +145,55 @@ class Search:
 
     def _ask_slow_proposers(self) -> None:
         for proposer in self._active:
-            while self._waiting[proposer.name] < proposer.concurrency:
-                room = self.budget.candidates - (len(self.tree.nodes) - 1) - sum(self._waiting.values())
-                if room <= 0 or (node := self.tree.select(proposer.offers)) is None:
+            while self._waiting[proposer.name] < proposer.concurrency and not self._pool_is_full:
+                if self._room <= 0 or (node := self.tree.select(proposer.offers)) is None:
                     break
                 work = proposer.begin(node, self.tree)
                 node.pending += 1
                 self._waiting[proposer.name] += 1
-                # A daemon, so that a reply that is still coming cannot hold up the end of the run.
-                threading.Thread(target=self._deliver, args=(proposer, node, work), daemon=True).start()
+                self._meanwhile(work, functools.partial(self._take_reply, proposer, node))
 
-    def _deliver(self, proposer: Proposer, node: Node, work: Callable[[], Proposal]) -> None:
-        self._arrivals.put((proposer, node, _attempt(work)))
+    def _meanwhile(self, work: Callable[[], T], take: Callable[[T | Exception], None]) -> None:
+        # A daemon, so that a reply that is still coming cannot hold up the end of the run.
+        threading.Thread(
+            target=lambda: self._arrivals.put(functools.partial(take, _attempt(work))), daemon=True
+        ).start()
 
     def _take_arrival(self) -> None:
         try:
-            proposer, node, result = self._arrivals.get(timeout=max(self.seconds_left, 0.001))
+            take = self._arrivals.get(timeout=min(max(self.seconds_left, 0.001), _LOOK_AGAIN_S))
         except queue.Empty:
             return
+        take()
+
+    def _take_reply(self, proposer: Proposer, node: Node, result: Proposal | Exception) -> None:
         node.pending -= 1
         self._waiting[proposer.name] -= 1
         self._receive(proposer, node, result)
 
+    def _judge(self, parent: Node, proposal: Proposal) -> None:
+        if self.pool is None or self._twin_of(proposal):
+            self.add(parent, proposal)
+            return
+        self._being_judged.append(stand_in := self.tree.reserve(parent, proposal))
+        work = functools.partial(self.pool, proposal, self.seconds_left)
+        self._meanwhile(work, functools.partial(self._take_evaluation, stand_in))
+
+    def _take_evaluation(self, stand_in: Node, result: Evaluation | Exception) -> None:
+        self._being_judged.remove(stand_in)
+        parent = self.tree.release(stand_in)
+        if isinstance(result, Evaluation):
+            self._record(parent, stand_in.proposal, result)
+        elif self.seconds_left > 0:
+            cause = "is lost" if isinstance(result, EvaluatorLost) else f"failed with {result!r}"
+            self.notes.append(f"the cluster {cause}, so the search went on here")
+            self.pool = None
+            self.add(parent, stand_in.proposal)
+
     def _receive(self, proposer: Proposer, node: Node, result: Proposal | Exception) -> None:
         if isinstance(result, Proposal):
             self._unusable[proposer.name] = 0
-            self.add(node, result)
+            self._judge(node, result)
             return
         cause = str(result) if isinstance(result, ProposerError) else f"it failed with {result!r}"
         self.notes.append(f"{proposer.name}: {cause}")
@@ -143,7 +204,7 @@ class Search:
             self._active.remove(proposer)
 
 
-def _attempt(work: Callable[[], Proposal]) -> Proposal | Exception:
+def _attempt(work: Callable[[], T]) -> T | Exception:
     try:
         return work()
     except Exception as error:  # one proposer's failure is reported, and must not end the others' search

@@ -114,6 +114,18 @@ class Tree:
             above.total_reward += evaluation.reward
         return node
 
+    def reserve(self, parent: Node, proposal: Proposal) -> Node:
+        """A stand-in among the children while a proposal is judged, so that no proposer offers it again."""
+        waiting = Evaluation("invalid", "it is still being judged")
+        parent.children.append(Node(-1, parent, proposal, waiting, pending=1, is_duplicate=True))
+        return parent.children[-1]
+
+    def release(self, stand_in: Node) -> Node:
+        """Gives its parent."""
+        assert stand_in.parent
+        stand_in.parent.children.remove(stand_in)
+        return stand_in.parent
+
     def compiled_alike(self, fingerprint: str) -> Node | None:
         """A working node with that compiled code. A rejected one does not count, as its mended form may share it."""
         alike = (node for node in self.nodes if node.evaluation.works and node.evaluation.fingerprint == fingerprint)

@@ -52,6 +52,9 @@ class Job:
     # Of the host's memory. By default, most of what is free.
     memory_bytes: float | None = None
 
+    def cache_folder(self, name: str) -> Path:
+        return self.scratch / f"cache-{name}"
+
 
 class Worker:
     """Implements `Runner`. The process starts at once and imports PyTorch while the judge goes on."""
@@ -69,7 +72,7 @@ class Worker:
         self.job, self._deadline = job, math.inf
         self._source, self._wrapper, self._env = source or job.root, wrapper, env or {}
         self._folder = Path(tempfile.mkdtemp(prefix="worker-", dir=job.scratch))
-        self._cache = job.scratch / f"cache-{cache}"
+        self._cache = job.cache_folder(cache)
         self.tree = self._folder / "project" / job.root.name
         self._inputs, self._outputs = Arena(new_descriptor()), Arena(new_descriptor())
         self._output_ends: dict[str, int] = {}

@@ -19,6 +19,10 @@ DESCRIPTIONS = {
 }
 
 
+def triton_cache(cache: Path) -> Path:
+    return cache / "triton"
+
+
 def environment(scratch: Path, cache: Path) -> dict[str, str]:
     kept = {
         name: value
@@ -29,7 +33,7 @@ def environment(scratch: Path, cache: Path) -> dict[str, str]:
     folders = {
         "TMPDIR": scratch / "tmp",
         "TORCH_EXTENSIONS_DIR": scratch / "extensions",
-        "TRITON_CACHE_DIR": cache / "triton",
+        "TRITON_CACHE_DIR": triton_cache(cache),
         "TORCHINDUCTOR_CACHE_DIR": cache / "inductor",
         "CUDA_CACHE_PATH": cache / "cuda",
         "CUPY_CACHE_DIR": cache / "cupy",
