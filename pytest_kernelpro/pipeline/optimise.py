@@ -223,4 +223,5 @@ class Optimiser:
         """Whether to time torch.compile beside it. On a CPU that costs half a minute, so only for a review."""
         wanted = self._record.device.type == "cuda" or self._settings.pr
         traceable = self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
-        return wanted and traceable and node.proposal.proposer != "fusion"
+        is_just_that = node.proposal.proposer == "fusion" and not node.proposal.state.get("step")
+        return wanted and traceable and not is_just_that
