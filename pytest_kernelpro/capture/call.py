@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,6 +39,32 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__qualname__", name)).removesuffix(".apply") if name == "apply" else name
 
 
+@dataclass(frozen=True)
+class TensorOutline:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorOutline":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+
+
+@dataclass(frozen=True)
+class CallOutline:
+    """A call with a TensorOutline for each tensor argument: enough to trace it, and no input to learn from."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    needs_gradients: bool
+    # Of "conv" and "matmul", those for which PyTorch was set to allow TF32.
+    tf32: tuple[str, ...] = ()
+
+
 class Call:
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], project: Project
@@ -62,6 +89,11 @@ class Call:
             ):
                 self.inputs[name] = value
         self._held = {name: tensor for name, tensor in tensors_in(self.inputs).items() if not is_argument(name)}
+        outlines = map_leaves((args, kwargs), lambda _, leaf: TensorOutline.of(leaf) if is_plain(leaf) else leaf, "")
+        tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(self.inputs).values())
+        backends = {"conv": torch.backends.cudnn.conv, "matmul": torch.backends.cuda.matmul}  # type: ignore[attr-defined]
+        tf32 = tuple(kind for kind, backend in backends.items() if backend.fp32_precision == "tf32")
+        self.outline = CallOutline(function, outlines[0], outlines[1], tracked, tf32)
 
     @contextmanager
     def using(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 
-from pytest_kernelpro import tools
+from pytest_kernelpro import device_lock, tools
 from pytest_kernelpro.errors import KernelProError, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
@@ -113,15 +113,17 @@ class Finalist:
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
         )
 
+    def _race(self, arms: Mapping[str, Arm], rounds: int, seconds: float) -> Times:
+        with device_lock.exclusive(self._rig.record.device):
+            return race(arms, self._rig.fresh, rounds, seconds, self._rig.check_timed_call)
+
     def _time_once(self) -> None:
         rig = self._rig
         for worker in self._workers:
             if worker.job.subject:
                 worker.wait_until_ready()
         arms = {"original": Arm(rig.original), "candidate": Arm(self._checked_worker)}
-        comparison = race(arms, rig.fresh, _FIRST_ROUNDS, _FIRST_SECONDS, rig.check_timed_call).compare(
-            "original", "candidate"
-        )
+        comparison = self._race(arms, _FIRST_ROUNDS, _FIRST_SECONDS).compare("original", "candidate")
         if comparison.speedup <= 1 + rig.settings.min_gain:
             raise NotFaster(
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
@@ -141,9 +143,9 @@ class Finalist:
             with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
                 rig.original.run(rig.hidden.base, Request(function="compiled"))
                 arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
-        for arm in (original, candidate):
-            arm.wait_until_ready()
-        times = race(arms, rig.fresh, TIMED_CALLS, TIMED_SECONDS, rig.check_timed_call)
+        for worker in (original, candidate):  # so that nothing compiles while the device is held for timing
+            worker.run(rig.hidden.base, Request())
+        times = self._race(arms, TIMED_CALLS, TIMED_SECONDS)
         noise = times.compare("original", "control")
         needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"

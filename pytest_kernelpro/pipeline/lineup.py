@@ -2,9 +2,12 @@
 
 from pytest_kernelpro.capture.gpus import GPUS
 from pytest_kernelpro.errors import ProposerError
+from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.proposers import claude
+from pytest_kernelpro.proposers.fixes import Fixes
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.structure import Structure
 from pytest_kernelpro.proposers.tuner import Tuner
 from pytest_kernelpro.proposers.writer import Command, Model, Writer
 from pytest_kernelpro.search.ledger import Ledger
@@ -16,6 +19,13 @@ def built_in(problem: Problem, settings: Settings) -> tuple[list[Proposer], list
     """Those that apply, and why the others do not."""
     proposers: list[Proposer] = []
     obstacles = []
+    if "fixes" in settings.proposers and (fixes := Fixes(problem)).edits:
+        proposers.append(fixes)
+    if "structure" in settings.proposers and problem.is_plain_pytorch and is_gpu(problem.arch):
+        try:
+            proposers.append(Structure(problem))
+        except ProposerError as obstacle:
+            obstacles.append(f"no fused kernel was written for it, since {obstacle}")
     for site in problem.sites if "tuner" in settings.proposers else ():
         try:
             proposers.append(Tuner(problem, site))

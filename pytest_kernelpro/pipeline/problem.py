@@ -59,6 +59,8 @@ def describe(check: Check, record: KernelCall) -> Problem:
         else 0,
         language=check.watch.settings.language,
         toolchain=_toolchain(record.device),
+        outline=record.call.outline,
+        findings=tuple(check.advice()),
     )
 
 

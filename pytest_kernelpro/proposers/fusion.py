@@ -27,7 +27,7 @@ class Fusion:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._function = self._find_function()
+        self._function = problem.function
         self._steps = [_FUSE]
         if is_gpu(problem.arch):
             roofline = problem.profile.roofline
@@ -42,13 +42,6 @@ class Fusion:
         if not 2 <= operators <= MAX_OPERATORS:
             return f"it runs {operators} operators, and fusion takes 2 to {MAX_OPERATORS}"
         return "" if self._function else "it is not a `def` in one of its sources"
-
-    def _find_function(self) -> ast.FunctionDef | None:
-        path, line = self._problem.definition or ("", 0)
-        if path not in self._problem.sources:
-            return None
-        functions = (node for node in ast.walk(parse(self._problem.sources[path])) if isinstance(node, ast.FunctionDef))
-        return next((f for f in functions if line in (f.lineno, *(d.lineno for d in f.decorator_list))), None)
 
     def _next_step(self, node: Node) -> int | None:
         """Plain fusion grows from the original, and its refinements from that."""

@@ -1,10 +1,13 @@
 """What proposers are told about the kernel. It holds no input values, hidden or not."""
 
+import ast
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_kernelpro.capture.call import CallOutline
 from pytest_kernelpro.capture.launch_site import LaunchSite
-from pytest_kernelpro.model import Profile
+from pytest_kernelpro.model import Finding, Profile
+from pytest_kernelpro.proposers.source_edits import function_at
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,12 @@ class Problem:
     multiprocessors: int = 0
     language: str = "any"
     toolchain: tuple[str, ...] = ()
+    outline: CallOutline | None = None
+    # The advice on the kernel as it is.
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def function(self) -> ast.FunctionDef | None:
+        """The called function, if it is a `def` in one of the sources."""
+        path, line = self.definition or ("", 0)
+        return function_at(self.sources[path], line) if path in self.sources else None

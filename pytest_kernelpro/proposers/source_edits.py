@@ -12,6 +12,12 @@ def parse(text: str) -> ast.Module:
     return ast.parse(text.removeprefix(_BOM))
 
 
+def function_at(text: str, line: int) -> ast.FunctionDef | None:
+    """The line is that of its `def` or of a decorator."""
+    functions = (node for node in ast.walk(parse(text)) if isinstance(node, ast.FunctionDef))
+    return next((f for f in functions if line in (f.lineno, *(d.lineno for d in f.decorator_list))), None)
+
+
 @dataclass
 class Edits:
     original: str
@@ -27,7 +33,7 @@ class Edits:
         """Python counts columns in bytes of UTF-8."""
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
 
-    def _span(self, node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+    def _span(self, node: ast.expr | ast.stmt | ast.keyword | ast.arg) -> tuple[int, int]:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno or 0, node.end_col_offset or 0)
 
     def text_of(self, node: ast.expr) -> str:
@@ -37,7 +43,7 @@ class Edits:
         line = self._lines[node.lineno - 1]
         return line[: len(line) - len(line.lstrip())]
 
-    def replace(self, node: ast.expr, text: str) -> None:
+    def replace(self, node: ast.expr | ast.arg, text: str) -> None:
         self._changes.append((*self._span(node), text))
 
     def append_item(self, last: ast.expr | ast.keyword, text: str) -> None:

@@ -28,8 +28,8 @@ class Model(Protocol):
 
 
 def is_worth_a_prompt(node: Node) -> bool:
-    """The tuner's failures are settings that did not fit, which a model could only set back."""
-    return node.evaluation.works or node.proposal.proposer not in ("tuner", "fusion")
+    """A built-in proposer's failures are settings that did not fit, which a model could only set back."""
+    return node.evaluation.works or node.proposal.proposer not in ("tuner", "fusion", "structure", "fixes")
 
 
 class Writer:

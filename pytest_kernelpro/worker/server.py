@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pytest_kernelpro.capture.call import Call, Inputs, device_of, tensors_in
+from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.tensors import same_bits
+from pytest_kernelpro.capture.tensors import same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
@@ -77,6 +77,8 @@ class Server:
         function = self._functions[request.function]
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
+        if request.clock == "wall" and self._device.type == "cuda" and not message["release"]:
+            self._rehearse(function, inputs)
         torch.default_generator.manual_seed(request.seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(request.seed)
@@ -114,6 +116,19 @@ class Server:
             torch.cuda.synchronize()
         strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
         return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults, "trace": trace}
+
+    def _rehearse(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        """After a wait for the judge, the host takes several times as long over a call as it does in a loop.
+
+        The call is made on other values, so that nothing kept from it can answer the timed one.
+        """
+        with suppress(Exception):  # a fault of the kernel's shows in the call that counts
+            decoys = copied(inputs)
+            for tensor in tensors_in(decoys).values():
+                if tensor.is_floating_point():
+                    without_broadcast(tensor.detach()).mul_(0.5)
+            with self._call.using(decoys) as (args, kwargs):
+                function(*args, **kwargs)
 
     def _warm_up(self, request: Request, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""

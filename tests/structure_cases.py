@@ -1,0 +1,167 @@
+"""Runs the generated kernels of each case beside PyTorch in fp64, and prints what it saw as JSON.
+
+With no GPU they run in Triton's interpreter, which has to be chosen before Triton is imported: hence a program.
+"""
+
+import copy
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+import traceback
+import types
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pytest_kernelpro.capture.call import Call
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.capture.tensors import leaves
+from pytest_kernelpro.structure import fast_path, plan, rewrites, tracer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures/structure"))
+import layers
+from layers import Chain
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def normal(*shapes):
+    """Inputs for a given number of rows or samples, which stands in for each 0."""
+    return lambda n: [torch.randn([size or n for size in shape]) for shape in shapes]
+
+
+def labelled(n):
+    return [torch.randn(n, 300), torch.randint(300, (n,)).index_fill(0, torch.tensor(1), -100)]
+
+
+def heads_first(n):
+    q, k, cos, sin = normal((2, 0, 3, 32), (2, 0, 2, 32), (1, 0, 32), (1, 0, 32))(n)
+    return [q.transpose(1, 2), k.transpose(1, 2), cos, sin]
+
+
+def with_specials(n):
+    x = torch.randn(n, 3, 40)
+    x[0, 0, 5], x[1, 1, :], x[1, 2, :20], x[2, 0, 7] = float("nan"), float("-inf"), float("-inf"), float("inf")
+    return [x]
+
+
+CASES = {
+    "rms-norm": (lambda: layers.rms_norm, normal((2, 0, 100), (100,))),
+    "swiglu": (lambda: layers.swiglu, normal((0, 70), (0, 70))),
+    "softmax-with-nan-and-infinity": (lambda: layers.softmax, with_specials),
+    "softmax-of-long-rows": (lambda: layers.softmax, normal((0, 40_000))),
+    "cross-entropy": (lambda: layers.cross_entropy, labelled),
+    "rotary": (lambda: layers.rotary, heads_first),
+    "layer-norm-with-two-results": (lambda: layers.add_then_norm, normal((0, 50), (0, 50), (50,), (50,))),
+    "across-channels": (lambda: layers.across_channels, normal((0, 6, 5, 7))),
+    "across-many-channels": (lambda: layers.across_channels, lambda n: [torch.randn(1, 520, 29 + n)]),
+    "activations": (lambda: layers.activations, normal((0, 4, 9), (4, 1))),
+    "attention": (lambda: layers.Attention(48, 2), lambda n: [torch.randn(2, 25 * n, 48)]),
+    "mean-of-a-linear-layer": (lambda: layers.MeanOfOutputs(24, 40), normal((0, 24))),
+    "residual-block": (lambda: layers.Residual(8).eval(), normal((0, 8, 7, 6))),
+    "residual-block-in-training": (lambda: layers.Residual(8), lambda n: [torch.randn(2, 8, 14 + n, 16) + 3]),
+    "grouped-convolution": (lambda: Chain(nn.Conv2d(6, 20, (3, 2), 2, (2, 1), (2, 1), 2)), normal((2, 6, 0, 9))),
+    "convolution-and-softmax": (lambda: Chain(nn.Conv1d(3, 10, 2, bias=False), nn.Softmax(1)), normal((2, 3, 0))),
+    "transposed": (lambda: Chain(nn.ConvTranspose2d(4, 16, (4, 3), (2, 3), 1, 1, 2), nn.SiLU()), normal((1, 4, 0, 4))),
+    "transposed-with-gaps": (
+        lambda: Chain(nn.ConvTranspose3d(5, 8, 2, (2, 1, 2), 1, 0, 1, True, 2)),
+        normal((1, 5, 2, 0, 3)),
+    ),
+    "depthwise-after-a-norm": (
+        lambda: Chain(nn.GroupNorm(2, 4), nn.ReLU6(), nn.Conv2d(4, 4, (3, 2), (2, 1), 1, groups=4), nn.Tanh()),
+        lambda n: [torch.randn(2, 4, 14 + n, 16)],
+    ),
+    "max-pool": (lambda: Chain(nn.MaxPool3d(2, (1, 2, 2), 1, (1, 2, 1))), normal((1, 2, 3, 0, 5))),
+    "average-pool": (
+        lambda: Chain(nn.InstanceNorm1d(2, affine=True), nn.AvgPool1d(4, 3, 2, count_include_pad=False)),
+        lambda n: [torch.randn(2, 2, 300 + n)],
+    ),
+}
+
+
+class Counted:
+    def __init__(self, kernel, launches):
+        self.kernel, self.launches = kernel, launches
+
+    def __getitem__(self, grid):
+        self.launches.append(grid)
+        return self.kernel[grid]
+
+
+def interpreted_libdevice():
+    """The interpreter has no libdevice."""
+    import triton.language as tl
+
+    return types.SimpleNamespace(
+        tanh=lambda x: 2 / (1 + tl.exp(-2 * x)) - 1, log1p=lambda x: tl.log(1 + x), expm1=lambda x: tl.exp(x) - 1
+    )
+
+
+def load(source, launches):
+    path = Path(tempfile.mkdtemp(dir=FOLDER.name), "generated.py")
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location("generated", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module).update({name: Counted(k, launches) for name, k in vars(module).items() if name.endswith("_kernel")})
+    module.EPSILON = layers.EPSILON
+    if DEVICE == "cpu":
+        module.libdevice = interpreted_libdevice()
+    return module
+
+
+def error_of(module, function, inputs):
+    """The largest error, as a share of the largest value. Buffers count as results."""
+    is_module = isinstance(function, nn.Module)
+    ours, theirs = (copy.deepcopy(function), copy.deepcopy(function).double()) if is_module else (function, function)
+    defaults = () if is_module else function.__defaults__ or ()
+    got = module._fast_case(*([ours] if is_module else []), *inputs, *defaults)
+    wanted = theirs(*(x.double() if x.is_floating_point() else x for x in inputs))
+    got, wanted = ((r, list(f.buffers()) if is_module else []) for r, f in ((got, ours), (wanted, theirs)))
+    errors = []
+    for one, other in zip(leaves(got, "").values(), leaves(wanted, "").values(), strict=True):
+        assert one.shape == other.shape and torch.equal(one.isnan(), other.isnan())
+        one, other = one.double().nan_to_num(), other.double().nan_to_num()
+        errors.append(float((one - other).abs().max() / other.abs().max().clamp(min=1e-9)))
+    return max(errors)
+
+
+def run(make, inputs):
+    function = make()
+    call = Call(function, tuple(inputs(5)), {}, Project(Path.cwd()))
+    traced = tracer.trace(call.outline)
+    rewrites.simplify(traced.graph)
+    planned = plan.plan(traced.graph)
+    forms = {anchor: region.configs() for anchor, region in planned.regions.items()}
+    seen = {"regions": [region.operators for region in planned.regions.values()], "errors": [], "launches": []}
+    for turn in range(max(map(len, forms.values()), default=1) if DEVICE == "cuda" else 1):
+        choices = {anchor: configs[turn % len(configs)] for anchor, configs in forms.items()}
+        if DEVICE == "cpu":  # the interpreter runs one block at a time, so blocks cannot wait for each other
+            looped = {"form": "looped", "tile": 16384, "per_thread": 16, "loop_columns": 16384}
+            choices = {anchor: looped if c.get("form") == "split" else c for anchor, c in choices.items()}
+        launches = []
+        module = load(fast_path.fast_path("case", traced, planned, choices, None).source, launches)
+        for size in (5, 3):
+            seen["errors"].append(error_of(module, function, inputs(size)))
+            seen["launches"].append(len(launches))
+            launches.clear()
+    return seen
+
+
+if __name__ == "__main__":
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    FOLDER = tempfile.TemporaryDirectory()
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    results = {}
+    with FOLDER, torch.no_grad(), torch.device(DEVICE):
+        for name in sys.argv[1:] or CASES:
+            try:
+                results[name] = run(*CASES[name])
+            except Exception:
+                results[name] = {"raised": traceback.format_exc()}
+    print(json.dumps(results))
