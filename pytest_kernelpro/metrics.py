@@ -27,9 +27,17 @@ CPU_TRAITS: dict[str, Value] = {
 CALL_TRAITS: dict[str, Value] = {"launches": 0, "host_syncs": 0, "transfers": 0}
 
 DERIVED = ("newest_mma", "oldest_mma", "available_mma", "widest_operand_bits", "narrowest_operand_bits")
-MEASURED = ("time_us", "floor_us", "operator_bytes", "bytes_moved", "input_bits")
+MEASURED = ("time_us", "floor_us", "operator_bytes", "bytes_moved", "input_bits", "rewritten_bytes", "flops")
+FLOOR = ("floor_us", "headroom")
+TIMELINE = (
+    *("timeline_us", "busy_us", "device_operations", "launch_gap_us", "host_gap_us", "sync_gap_us"),
+    *("transfer_us", "transfer_bytes", "allocation_us", "allocations"),
+)
+COUNTERS = ("occupancy",)
 CONTEXT = ("kernel", "arch", "origin", "bottleneck")
-NAMES = frozenset((*SASS_TRAITS, *CPU_TRAITS, *CALL_TRAITS, *DERIVED, *MEASURED, *CONTEXT))
+NAMES = frozenset(
+    (*SASS_TRAITS, *CPU_TRAITS, *CALL_TRAITS, *DERIVED, *MEASURED, *FLOOR, *TIMELINE, *COUNTERS, *CONTEXT)
+)
 
 _OPERAND_BITS = {"fp64": 64, "tf32": 32, "bf16": 16, "fp16": 16, "16-bit": 16, "fp8": 8, "int8": 8, "fp4": 4, "bit": 1}
 

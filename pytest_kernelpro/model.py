@@ -10,6 +10,7 @@ TestOutcome = Literal["checked", "new", "partly-checked", "not-checked"]
 CandidateOutcome = Literal["faster", "not-faster", "wrong", "crashed", "timeout", "invalid"]
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 Bottleneck = Literal["compute-bound", "memory-bound", "latency-bound", "mixed"]
+SpanKind = Literal["launch", "copy", "transfer", "sync", "allocation"]
 
 RESULTS_FORMAT = 1
 
@@ -74,6 +75,9 @@ class Finding:
     note: str = ""
     waived: str = ""
     expected_gain: float | None = None
+    # Shares, from 0 to 1, of the call's time and of the launch's energy that the fix should save.
+    winnable_time: float | None = None
+    winnable_energy: float | None = None
 
     @property
     def blocks(self) -> bool:
@@ -92,11 +96,30 @@ class Roofline:
 
 @dataclass(frozen=True)
 class Span:
-    """One launch on a GPU, or one operator on a CPU, from the start of its call."""
+    """One launch, copy, wait or allocation on a GPU, or one operator on a CPU, from the start of its call."""
 
     name: str
     start_us: float
     duration_us: float
+    kind: SpanKind = "launch"
+    symbol: str = ""
+    size_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All the launches of one kernel in one call. Its counters are those of the longest."""
+
+    name: str
+    symbol: str
+    count: int
+    total_us: float
+    # Of the call's timeline.
+    share: float
+    bottleneck: Bottleneck | None = None
+    floor_us: float | None = None
+    counters: dict[str, Value] = field(default_factory=dict)
+    evidence: dict[str, Evidence] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -108,6 +131,18 @@ class Profile:
     roofline: Roofline | None = None
     operators: int | None = None
     timeline: tuple[Span, ...] = ()
+    kernels: tuple[str, ...] = ()
+    metrics: dict[str, Value] = field(default_factory=dict)
+    launches: tuple[Launch, ...] = ()
+    why_no_counters: str = ""
+
+
+@dataclass(frozen=True)
+class Unevaluated:
+    """Rules whose metrics were not collected."""
+
+    codes: tuple[str, ...]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -202,3 +237,4 @@ class TestResult:
     against: tuple[Comparison, ...] = ()
     searches: tuple[Search, ...] = ()
     candidates: tuple[Candidate, ...] = ()
+    not_evaluated: tuple[Unevaluated, ...] = ()

@@ -23,6 +23,8 @@ class Subject:
     name: str
     metrics: Mapping[str, Value]
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
+    # Of its call's time.
+    share: float = 1.0
 
     @classmethod
     def of(cls, name: str, arch: str, reading: Reading, **more: Value) -> "Subject":
@@ -44,6 +46,14 @@ class Rulebook:
 
     def __iter__(self) -> Iterator[Rule]:
         return (rule for code, rule in sorted(self._rules.items()) if code not in self._ignored)
+
+    def metrics_used(self) -> set[str]:
+        """By the advice of the rules that are switched on."""
+        return {name for rule in self if rule.advice for name in rule.advice.when.metrics} | {"occupancy"}
+
+    def needing(self, metrics: set[str]) -> tuple[str, ...]:
+        """The codes of the rules that can give no advice without one of these."""
+        return tuple(rule.code for rule in self if rule.advice and rule.advice.when.metrics & metrics)
 
     def find(self, code_or_name: str) -> Rule:
         known = {key.lower(): rule for rule in self._rules.values() for key in (rule.code, rule.name)}

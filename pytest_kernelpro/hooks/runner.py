@@ -4,12 +4,13 @@ import dataclasses
 import json
 import shutil
 import sys
+import time
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -32,6 +33,9 @@ from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
 from pytest_kernelpro.wording import exception_line
 
+if TYPE_CHECKING:
+    from pytest_kernelpro.pipeline.counting import Counting
+
 _SETTINGS = pytest.StashKey[Settings]()
 
 
@@ -45,7 +49,11 @@ class Runner:
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._searches = Searches(Allowance.of(environment.settings, workers))
+        self._allowance = Allowance.of(environment.settings, workers)
+        self._searches = Searches(self._allowance)
+        # The results that counters will add advice to, after the last test.
+        self._counted: dict[str, TestResult] = {}
+        self._test_began = 0.0
         environment.say = self._say
 
     def pytest_report_header(self) -> list[str]:
@@ -59,13 +67,37 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
         outcome = yield
-        late = [json.dumps(dataclasses.asdict(result)) for result in self._searches.run_waiting()]
+        late = [json.dumps(dataclasses.asdict(result)) for result in self._late_results()]
         self._clear_live_line()
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[LATE_RESULTS] = late
         elif late:
             self._config.pluginmanager.get_plugin("kernelpro-controller").replace_results(late)  # type: ignore[union-attr]
         return outcome
+
+    def _late_results(self) -> list[TestResult]:
+        """Counters come first, so that a search that has waited starts from them."""
+        if self._counted:
+            self._counting.run()
+        late = self._counted | {result.id: result for result in self._searches.run_waiting()}
+        return [self._counting.completed(late[name]) if name in self._counted else late[name] for name in late]
+
+    @cached_property
+    def _counting(self) -> "Counting":
+        from pytest_kernelpro.pipeline.counting import Counting
+
+        return Counting(self._environment)
+
+    def _count_and_search(self, result: TestResult, check: Check, test_seconds: float) -> TestResult:
+        settings = check.watch.settings
+        if not any(record.awaits_counters for record in check.watch.calls):
+            return self._searches.add(result, check)
+        self._counting.add(check, test_seconds)
+        has_reader = settings.uses_claude or settings.ask or (settings.command and "command" in settings.proposers)
+        if settings.optimize and settings.budget != 0 and has_reader and not self._allowance.is_limited:
+            self._counting.run()  # for a model's first prompt; the built-in proposers read no diagnoses
+        self._counted[result.id] = self._searches.add(result, check)
+        return self._counted[result.id]
 
     def _say(self, line: str) -> None:
         """On a terminal one line that changes; in a log, a line each."""
@@ -119,6 +151,7 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
+        self._test_began = time.monotonic()
         if self._environment.stand_in:
             self._environment.stand_in.start_test()
 
@@ -190,7 +223,7 @@ class Runner:
         if not hasattr(report, "wasxfail"):
             result = with_verdict(result, settings, self._environment.rules)
         if check and check.is_done and self._may_search:
-            result = self._searches.add(result, check)
+            result = self._count_and_search(result, check, time.monotonic() - self._test_began)
             self._clear_live_line()
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)

@@ -47,6 +47,12 @@ def parse(text: str) -> tuple[list[Instruction], dict[str, int]]:
     return [_link(*row, labels) for row in rows], labels
 
 
+def from_entry(text: str, symbol: str) -> list[Instruction]:
+    """The kernel's instructions in the order of their addresses, as a profiler lists them."""
+    listing, labels = parse(text)
+    return listing[labels.get(symbol, len(listing)) :]
+
+
 def _link(guarded: bool, opcode: str, operands: str, location: Location | None, labels: dict[str, int]) -> Instruction:
     stem = opcode.partition(".")[0]
     if stem not in (*_BRANCHES, "CALL", "EXIT", "RET", "BPT"):

@@ -4,10 +4,12 @@ import functools
 import platform
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.measure.clock import sample_times, time_us
 from pytest_kernelpro.model import Bottleneck, Roofline
 
@@ -17,6 +19,11 @@ _LARGEST_COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}
 _MATMUL_SIZE = {"cuda": 4096, "cpu": 512}
 
 
+def arch_name(device: torch.device) -> str:
+    """Such as sm_90 or x86_64."""
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else platform.machine()
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -24,15 +31,16 @@ def device_name(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()} CPU"
 
 
+def _median_us(run: Callable[[], object], device: torch.device) -> float:
+    with device_lock.exclusive(device):
+        return statistics.median(sample_times(lambda: time_us(run, device), 0.02))
+
+
 @functools.cache
 def _copy_bytes_per_s(device: torch.device, size: int) -> float:
     source = torch.ones(size // 8, dtype=torch.float32, device=device)
     target = source.clone()
-    return (
-        size
-        / statistics.median(sample_times(lambda: time_us(lambda: torch.neg(source, out=target), device), 0.02))
-        * 1e6
-    )
+    return size / _median_us(lambda: torch.neg(source, out=target), device) * 1e6
 
 
 @functools.cache
@@ -45,10 +53,15 @@ def _matmul_flops_per_s(device: torch.device, dtype: torch.dtype, tf32: bool) ->
     matmul.fp32_precision = "tf32" if tf32 else "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
-            times = sample_times(lambda: time_us(lambda: matrix @ matrix, device), 0.02)
+            taken_us = _median_us(lambda: matrix @ matrix, device)
     finally:
         matmul.fp32_precision = before
-    return 2 * size**3 / statistics.median(times) * 1e6
+    return 2 * size**3 / taken_us * 1e6
+
+
+def scalar_flops_per_s(device: torch.device) -> float:
+    """The most that code without tensor cores can reach: fp32's rate, doubled for packed halves."""
+    return 2 * _matmul_flops_per_s(device, torch.float32, False)
 
 
 def roofline(device: torch.device, dtype: torch.dtype, flops: int, bytes_moved: int, *, tf32: bool) -> Roofline:

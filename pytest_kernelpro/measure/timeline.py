@@ -1,4 +1,4 @@
-"""When each launch or operator of one call ran."""
+"""When each launch, copy, wait or operator of one call ran."""
 
 import time
 from collections.abc import Callable
@@ -7,25 +7,41 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture import cupti, torch_adapter
-from pytest_kernelpro.capture.cupti_activity import kernel_times
+from pytest_kernelpro.capture.cupti_activity import Activity, activities
 from pytest_kernelpro.machine_code.names import qualified_name
 from pytest_kernelpro.model import Span
 
 MAX_SPANS = 200
 
 
-def timeline(run: Callable[[], Any], device: torch.device, tracer: cupti.Tracer | None) -> tuple[Span, ...]:
+def timeline(
+    run: Callable[[], Any], device: torch.device, tracer: cupti.Tracer | None, most: int | None = MAX_SPANS
+) -> tuple[Span, ...]:
     """Empty on a GPU while another profiler holds CUPTI."""
     if device.type == "cpu":
-        events = _operator_times(run)
+        events = [Activity("launch", *times) for times in _operator_times(run)]
     else:
-        events = kernel_times(tracer.library, run) if tracer and tracer.subscribed else []
-    first = min((start for _, start, _ in events), default=0)
-    spans = (
-        Span(qualified_name(name), (start - first) / 1e3, (end - start) / 1e3)
-        for name, start, end in events[:MAX_SPANS]
-    )
-    return tuple(sorted(spans, key=lambda span: span.start_us))
+        events = activities(tracer.library, run) if tracer and tracer.subscribed else []
+    events.sort(key=lambda event: (event.start_ns, -event.end_ns))
+    spans: list[Span] = []
+    host_is_busy_until = 0
+    for event in events:
+        if event.kind in ("sync", "allocation"):
+            if event.end_ns <= host_is_busy_until:  # the driver's call inside the runtime's
+                continue
+            host_is_busy_until = event.end_ns
+        is_kernel = event.kind == "launch" and device.type == "cuda"
+        spans.append(
+            Span(
+                qualified_name(event.name) if is_kernel else event.name,
+                (event.start_ns - events[0].start_ns) / 1e3,
+                (event.end_ns - event.start_ns) / 1e3,
+                event.kind,
+                event.name if is_kernel else "",
+                event.size_bytes,
+            )
+        )
+    return tuple(spans[:most])
 
 
 def _operator_times(run: Callable[[], Any]) -> list[tuple[str, int, int]]:

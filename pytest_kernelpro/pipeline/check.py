@@ -12,9 +12,11 @@ from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.gate.baseline import Entry, Recorded, entry_of
 from pytest_kernelpro.gate.compare import Gate, GateResult
-from pytest_kernelpro.metrics import MEASURED, is_gpu
+from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
+from pytest_kernelpro.pipeline.diagnosis import advice_on, diagnosed, why_not_counted
 from pytest_kernelpro.pipeline.environment import CPU_ARCH
+from pytest_kernelpro.pipeline.kernel_call import NOT_YET_READ
 from pytest_kernelpro.pipeline.watch import Watch
 
 _NOT_RECORDED = "what it runs is not in the baseline; record it with --kernelpro-update"
@@ -48,6 +50,9 @@ class Check:
         gaps += [*watch.recorder.gaps, *inspection.gaps, *self._blind_spots()]
         for record in watch.calls:
             record.place_on_roofline(inspection.kernels)
+            if record.profile and record.device.type == "cuda":
+                why = why_not_counted(record.profile, watch.settings, rules, asked=watch.used_fixture) or NOT_YET_READ
+                record.profile = dataclasses.replace(record.profile, why_no_counters=why)
 
         gates = self._gate()
         if not watch.used_fixture and any(
@@ -65,15 +70,13 @@ class Check:
             gaps = [gap for gap in gaps if "--kernelpro-update" not in gap]
 
         failures = [*watch.findings, *self._missing_code(), *self._unmet_expectations(gaps), *regressions]
-        named = {(finding.code, finding.subject) for finding in failures}
-        advice = [finding for finding in self.advice() if (finding.code, finding.subject) not in named]
-        findings = ranked(rules.waived([*failures, *advice], watch.settings.waive))
+        findings = ranked(rules.waived(failures, watch.settings.waive))
         outcome, reasons = self._outcome(gates, gaps, bool(regressions))
         self._record(gates)
         self.is_done = True
         if (stand_in := watch.environment.stand_in) and stand_in.gpu_used:
             notes.append(f"compiled for {', '.join(stand_in.targets)} and not run: results were not checked")
-        return TestResult(
+        result = TestResult(
             id=self.test_id,
             outcome=outcome,
             reasons=tuple(dict.fromkeys(reasons)),
@@ -86,6 +89,7 @@ class Check:
             calls=tuple(self.calls),
             profiles=tuple(record.profile for record in watch.calls if record.profile),
         )
+        return diagnosed(result, rules, watch.settings.waive)
 
     def _compile_unreached(self) -> list[str]:
         recorder, gaps = self.watch.recorder, []
@@ -170,7 +174,7 @@ class Check:
         ]
 
     def subjects(self) -> list[tuple[Subject, str | None]]:
-        """All that the rules look at, each with its roofline class where that is known."""
+        """All that an expectation looks at, each with its roofline class where that is known."""
         records, subjects = self.watch.calls, []
         for kernel in self.inspection.kernels:
             record = next(
@@ -195,13 +199,8 @@ class Check:
         return [(subject, record.bottleneck if record else None) for subject, record in subjects]
 
     def advice(self) -> list[Finding]:
-        rules = self.watch.environment.rules
-        found = [finding for subject, bottleneck in self.subjects() for finding in rules.advice(subject, bottleneck)]
-        # A rule that needs only the call's measurements fires for each of its kernels too.
-        whole = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= set(MEASURED)}
-        profiled = {record.name for record in self.watch.calls}
-        kept = (finding for finding in found if finding.code not in whole or finding.subject in profiled)
-        return list({(finding.code, finding.message): finding for finding in kept}.values())
+        profiles = [record.profile for record in self.watch.calls if record.profile]
+        return advice_on(self.watch.environment.rules, self.inspection.kernels, self.calls, profiles)
 
     def _unmet_expectations(self, gaps: list[str]) -> list[Finding]:
         rules, findings = self.watch.environment.rules, []

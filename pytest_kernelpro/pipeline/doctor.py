@@ -8,6 +8,7 @@ import torch
 from pytest_kernelpro import tools
 from pytest_kernelpro.capture import cupti, triton_adapter
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.worker import sandbox
@@ -58,7 +59,7 @@ def _triton() -> Line:
 
 
 def _gpu() -> str:
-    text = "{}, sm_{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
+    text = f"{torch.cuda.get_device_name()}, {arch_name(torch.device('cuda'))}"
     with contextlib.suppress(ImportError):
         import pynvml
 

@@ -14,6 +14,7 @@ from pytest_kernelpro.capture.recorder import report_cpu_code
 from pytest_kernelpro.capture.stand_in import StandInGpu
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.settings import Settings
 
 CPU_ARCH = platform.machine()
@@ -56,7 +57,7 @@ class Environment:
     @functools.cached_property
     def gpu_arches(self) -> tuple[str, ...]:
         if self.has_gpu:
-            return ("sm_{}{}".format(*torch.cuda.get_device_capability()),)
+            return (arch_name(torch.device("cuda")),)
         return self.settings.target
 
     def arch_of(self, device: torch.device) -> str:

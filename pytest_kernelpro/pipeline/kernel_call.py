@@ -8,16 +8,22 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture import cupti
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
 from pytest_kernelpro.capture.launch_site import LaunchSite
 from pytest_kernelpro.capture.project import code_of
 from pytest_kernelpro.capture.tensors import leaves, write
 from pytest_kernelpro.measure.clock import sample_times, time_us
-from pytest_kernelpro.measure.roofline import device_name, roofline
+from pytest_kernelpro.measure.gaps import launches_of, length_us, timeline_metrics
+from pytest_kernelpro.measure.launch_class import classified
+from pytest_kernelpro.measure.roofline import arch_name, device_name, roofline, scalar_flops_per_s
+from pytest_kernelpro.measure.timeline import MAX_SPANS, timeline
 from pytest_kernelpro.measure.work import Work, count_work, matmul_flops_from_shapes, size_in_bytes
-from pytest_kernelpro.model import Kernel, Profile, Span, Value
+from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
 
 _PROFILE_SECONDS = 0.1
+NOT_YET_READ = "the run ended before they were read"
 
 
 @dataclass
@@ -36,6 +42,7 @@ class KernelCall:
     bytes_moved: int = 0
     flops_by_shape: int = 0
     profile: Profile | None = None
+    rewritten_bytes: int = 0
 
     def __post_init__(self) -> None:
         self.device, self.code = device_of(self.inputs), code_of(self.call.function)
@@ -46,6 +53,10 @@ class KernelCall:
     @property
     def is_launch(self) -> bool:
         return "launch" in self.subject
+
+    @property
+    def awaits_counters(self) -> bool:
+        return self.profile is not None and self.profile.why_no_counters == NOT_YET_READ
 
     def repeat(self, around: Callable[[Callable[[], Any]], Any], function: Callable[..., Any] | None = None) -> Any:
         """Call again on copies, so that the test's own tensors stay as they are."""
@@ -69,23 +80,29 @@ class KernelCall:
                 return time_us(lambda: self.call.function(*args, **kwargs), self.device)
 
         one_time()
-        self.samples_us = sample_times(one_time, _PROFILE_SECONDS)
+        with device_lock.exclusive(self.device):
+            self.samples_us = sample_times(one_time, _PROFILE_SECONDS)
+        self.rewritten_bytes = size_in_bytes(self.inputs[name] for name in changed)
+
+    def trace(self, tracer: cupti.Tracer | None) -> None:
+        """Of a short call on a GPU the middle one of three timelines, since one hiccup of the host reads as a gap."""
+        is_short = self.device.type == "cuda" and max(self.samples_us) < _PROFILE_SECONDS * 1e6
+        with device_lock.exclusive(self.device):
+            taken = [self.repeat(lambda run: timeline(run, self.device, tracer, None)) for _ in range(1 + 2 * is_short)]
+        self.timeline = sorted(taken, key=length_us)[len(taken) // 2]
 
     def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         return [kernel for kernel in kernels if kernel.name in self.kernel_names]
 
     def place_on_roofline(self, kernels: Sequence[Kernel]) -> None:
-        traits = [kernel.reading.traits for kernel in self.own_kernels(kernels)]
-        has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
-        is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)
-        flops = self.work.matrix_flops or (self.flops_by_shape if is_matrix_code else 0)
-        # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
-        unknown = not flops and (has_tensor_cores or any(t.get("scalar_dot") == "matrix" for t in traits))
-        ceiling = None
-        if self.bytes_moved and not unknown:
-            with contextlib.suppress(RuntimeError):  # with no room to measure the ceilings, the gate still runs
-                ceiling = roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
+        on_gpu = self.device.type == "cuda"
+        # A kernel that an earlier call has launched too is no news to the recorder, but the timeline shows it.
+        self.kernel_names |= {span.name for span in self.timeline if span.symbol} & {kernel.name for kernel in kernels}
         samples = tuple(round(sample, 3) for sample in self.samples_us)
+        ceiling = None
+        with contextlib.suppress(RuntimeError):  # with no room to measure the ceilings, the gate still runs
+            ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples))
+        gaps = timeline_metrics(self.timeline) if on_gpu else {}
         self.profile = Profile(
             self.name,
             device_name(self.device),
@@ -93,10 +110,28 @@ class KernelCall:
             samples,
             ceiling,
             len(self.work.operators),
-            self.timeline,
+            self.timeline[:MAX_SPANS],
+            kernels=tuple(sorted(self.kernel_names)),
+            launches=classified(launches_of(self.timeline), ceiling, float(gaps.get("busy_us", 0))),
         )
+        self.profile.metrics.update(self.metrics() | gaps, arch=arch_name(self.device))
+
+    def _roofline(self, kernels: Sequence[Kernel], taken_us: float) -> Roofline | None:
+        traits = [kernel.reading.traits for kernel in kernels]
+        has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
+        is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)
+        flops = self.work.matrix_flops or (self.flops_by_shape if is_matrix_code else 0)
+        is_scalar_guess = flops and not self.work.matrix_flops and not has_tensor_cores
+        if is_scalar_guess and flops / taken_us * 1e6 > scalar_flops_per_s(self.device):
+            flops = 0  # three matrices that fit a product, but the call is over too soon to have multiplied them
+        # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
+        unknown = not flops and (has_tensor_cores or any(t.get("scalar_dot") == "matrix" for t in traits))
+        if unknown or not self.bytes_moved:
+            return None
+        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
 
     def metrics(self) -> dict[str, Value]:
+        """Those that hold for any version of the kernel, and this one's time."""
         if self.profile is None:
             return {}
         metrics: dict[str, Value] = {
@@ -104,8 +139,10 @@ class KernelCall:
             "input_bits": self.input_bits,
             "operator_bytes": self.work.operator_bytes,
             "bytes_moved": self.bytes_moved,
+            "rewritten_bytes": self.rewritten_bytes,
         }
-        return metrics | ({"floor_us": self.profile.roofline.floor_us} if self.profile.roofline else {})
+        roof = self.profile.roofline
+        return metrics | ({"floor_us": roof.floor_us, "flops": roof.flops} if roof else {})
 
     @property
     def bottleneck(self) -> str | None:

@@ -18,7 +18,6 @@ from pytest_kernelpro.capture.recorder import Recorder
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.measure.timeline import timeline
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.model import Finding, Location
 from pytest_kernelpro.pipeline.environment import CPU_ARCH, Environment
@@ -200,7 +199,7 @@ class Watch:
             if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
                 record.work.matrix_flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
             record.time(changed)
-            record.timeline = record.repeat(lambda run: timeline(run, record.device, self.environment.tracer))
+            record.trace(self.environment.tracer)
         except Exception as error:  # the test's own call went well, so this must not fail it
             self.recorder.gaps.append(
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import Recorder, report_cpu_code
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.machine_code.elf import code_digest
+from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.measure.work import count_work
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Tracing:
     ) -> T:
         """Fills `trace`. With `read`, also with the machine code's traits, which cost a run of the disassembler."""
         on_gpu = device.type == "cuda"
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if on_gpu else platform.machine()
+        arch = arch_name(device)
         recorder = Recorder(project, None, self._tracer, arch)
         with recorder.recording(), recorder.scope("call") as tally:
             result, work = count_work(run, lambda: None if on_gpu else tally.places["launches"].append(None))

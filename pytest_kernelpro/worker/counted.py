@@ -1,0 +1,130 @@
+"""The process that ncu watches: it runs tests again, and has the profiler on for one call of each wanted kernel."""
+
+import ctypes
+import json
+import signal
+import sys
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from pytest_kernelpro.capture import triton_adapter
+from pytest_kernelpro.capture.call import Call, copied, device_of
+from pytest_kernelpro.capture.import_hooks import when_imported
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.worker.session import _OVERRIDES
+from pytest_kernelpro.worker.tree import Redirect
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class _Counted(BaseException):
+    """Leaves a test that has no more calls to count."""
+
+
+class _Tests(triton_adapter.Listener):
+    """A pytest plugin. `wanted` holds, for each test, the subject of each label."""
+
+    def __init__(self, tree: Path, scratch: Path, wanted: dict[str, dict[str, dict[str, Any]]]) -> None:
+        self._tree, self._scratch, self._wanted = tree, scratch, wanted
+        self._waiting: dict[str, dict[str, Any]] = {}
+        self._calls_made = 0
+        self.files = sorted({f"{tree}/{test_id.partition('::')[0]}" for test_id in wanted})
+        self.failures: dict[str, str] = {}
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        # A --basetemp in addopts would be emptied under the feet of the run that started this one.
+        own = {"maxfail": 0, "continue_on_collection_errors": True, "basetemp": str(self._scratch / "tests")}
+        for name, value in (_OVERRIDES | own).items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        config.args[:] = self.files
+        config.stash[CALL_HANDLER] = self._on_call
+        return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if item.nodeid in self._wanted]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self._waiting, self._calls_made = dict(self._wanted[item.nodeid]), 0
+        triton_adapter.state.listener = self
+        try:
+            return (yield)
+        except _Counted:
+            return None
+        finally:
+            self._waiting, triton_adapter.state.listener = {}, triton_adapter.Listener()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            said = " ".join((crash.message if crash else report.longreprtext).split())[:200]
+            self.failures.setdefault(report.nodeid, f"{report.outcome}: {said}")
+
+    def _on_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._waiting:
+            self._calls_made += 1
+            self._count({"call": self._calls_made - 1}, function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+        if any("launch" in subject for subject in self._waiting.values()):
+            request = describe()
+            self._count({"launch": request.name}, request.launch, request.args, request.kwargs)
+
+    def _count(
+        self, subject: dict[str, Any], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        label = next((label for label, wanted in self._waiting.items() if wanted == subject), None)
+        if label is None:
+            return
+        del self._waiting[label]
+        call = Call(function, args, kwargs, Project(self._tree))
+        with call.using(copied(call.inputs)) as (args, kwargs):  # a first call compiles and autotunes
+            function(*args, **kwargs)
+        with call.using(copied(call.inputs)) as (args, kwargs):
+            _with_profiler(label, device_of(call.inputs), lambda: function(*args, **kwargs))
+        if not self._waiting:
+            raise _Counted
+
+
+def _with_profiler(label: str, device: torch.device, run: Callable[[], Any]) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # ncu saves all allocated memory before it replays a kernel
+        # Not a pushed range: those belong to one thread, and backward kernels are launched from another.
+        marker = torch.cuda.nvtx.range_start(label)
+        try:
+            with torch.cuda.profiler.profile():
+                run()
+                torch.cuda.synchronize()
+        finally:
+            torch.cuda.nvtx.range_end(marker)
+
+
+def main(scratch: Path) -> None:
+    """Reads job.json in that folder, and writes failures.json."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    job = json.loads((scratch / "job.json").read_bytes())
+    tree, redirect = Path(job["tree"]), Redirect(Path(job["root"]), Path(job["tree"]))
+    if job["tree"] != job["root"]:
+        sys.meta_path.insert(0, redirect)
+        sys.dont_write_bytecode = True
+    sys.path[:] = map(redirect.moved, job["path"])
+    when_imported("triton", triton_adapter.install)
+    tests = _Tests(tree, scratch, job["wanted"])
+    arguments = [f"--rootdir={tree}", "-q", "--tb=line", "--no-header", "-o", f"cache_dir={scratch / 'cache'}"]
+    arguments += ["-c", redirect.moved(job["ini_file"])] if job["ini_file"] else []
+    pytest.main([*tests.files, *arguments], plugins=[tests])
+    (scratch / "failures.json").write_text(json.dumps(tests.failures))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
