@@ -1,6 +1,7 @@
 """Phrases that several messages share."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 
@@ -18,8 +19,22 @@ def duration(microseconds: float) -> str:
     return f"{microseconds / 1e3:.2f} ms" if microseconds >= 1e3 else f"{microseconds:.1f} µs"
 
 
+def size(count: float) -> str:
+    for unit, bytes_in_unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= bytes_in_unit:
+            return f"{count / bytes_in_unit:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def code_ranges(codes: Iterable[str]) -> str:
+    """Such as `KP106, KP501 to KP514`."""
+    numbers = enumerate(sorted(int(code.removeprefix("KP")) for code in codes))
+    runs = ([f"KP{n:03}" for _, n in run] for _, run in itertools.groupby(numbers, lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)
 
 
 def exception_line(error: BaseException, limit: int = 300) -> str:

@@ -4,7 +4,8 @@ severity: critical
 classes: [compute-bound, mixed]
 cause: >
   A matrix product runs as scalar multiply-adds, at a small fraction of the tensor cores' rate. The result stays
-  right, so no test notices.
+  right, so no test notices. A kernel that uses each loaded value once, or that memory limits, needs no tensor cores
+  and gets no such advice, however many products it sums.
 fixes:
   - keep the operands in bf16 or fp16; tl.dot and mma already accumulate in fp32
   - for fp32 operands use input_precision="tf32" or "tf32x3" rather than "ieee", if the error allows
@@ -14,11 +15,12 @@ example: |
   + total = tl.dot(a, b, total)
 shows: "{tensor_cores if newest_mma else 'no tensor cores'}{' and a scalar product' if newest_mma and scalar_dot != 'none' else ''}"
 evidence: [scalar_dot, tensor_cores, loads]
-supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108]
+supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP501, KP502, KP503, KP506, KP507, KP508, KP510, KP511]
 advice:
   when: >
-    origin != 'library' and
-    (scalar_dot == 'matrix' or (scalar_dot == 'vector' and not newest_mma and bottleneck == 'compute-bound'))
+    origin != 'library' and first(operand_reuse, 2) >= 2 and (
+      scalar_dot == 'matrix' or
+      (scalar_dot == 'vector' and not newest_mma and first(flops, 0) > 0 and bottleneck in ('compute-bound', 'mixed')))
   message: "{kernel} multiplies matrices without tensor cores on {arch}"
   gain: time_us / floor_us
 regression:

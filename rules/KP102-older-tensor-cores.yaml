@@ -13,10 +13,11 @@ example: |
   + BLOCK_M, BLOCK_N = 128, 128
 shows: "{tensor_cores}"
 evidence: [tensor_cores]
+supersedes: [KP502, KP506, KP511]
 advice:
   when: origin != 'library' and 0 < newest_mma < available_mma
   message: "{kernel} uses an older kind of tensor-core instruction than {arch} has"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: now.newest_mma and (now.newest_mma < was.newest_mma or now.oldest_mma < was.oldest_mma)
   message: "{kernel} fell back to an older kind of tensor-core instruction on {arch}"

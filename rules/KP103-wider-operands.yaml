@@ -12,7 +12,7 @@ example: |
   + total = tl.dot(a, b, total)
 shows: "{tensor_cores}"
 evidence: [tensor_cores]
-supersedes: [KP104, KP107, KP108]
+supersedes: [KP104, KP107, KP108, KP502, KP506, KP508]
 advice:
   when: origin != 'library' and widest_operand_bits > input_bits
   message: "{kernel} widens its {input_bits}-bit inputs before multiplying them"

@@ -12,12 +12,12 @@ example: |
   - kernel[grid](..., BM=256, BN=256, num_warps=4)   # 512 accumulators a thread
   + kernel[grid](..., BM=128, BN=256, num_warps=8)
 shows: "{'no' if spills == 'none' else spills} spills"
-evidence: [spills]
-supersedes: [KP108]
+evidence: [spills, local_sectors]
+supersedes: [KP108, KP501, KP502, KP509, KP510, KP511]
 advice:
-  when: spills in ('moderate', 'heavy')
+  when: first(local_traffic > 0.2, spills in ('moderate', 'heavy'))
   message: "{kernel} spills registers to local memory on {arch}"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: (now.spills == 'heavy' and was.spills in ('none', 'light')) or (now.spills == 'moderate' and was.spills == 'none')
   message: "{kernel} now spills registers to local memory on {arch}"

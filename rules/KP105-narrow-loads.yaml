@@ -13,11 +13,11 @@ example: |
   + def kernel(a_ptr, a_row, a_col, ...):
 shows: "{load_bits}-bit loads"
 evidence: [loads]
-supersedes: [KP106, KP107]
+supersedes: [KP106, KP107, KP502]
 advice:
-  when: 0 < load_bits <= 16 and bottleneck not in ('unknown', 'latency-bound')
+  when: 0 < load_bits <= 16 and first(launch_us, time_us) > 10 and first(narrow_loads, 1) > 0.2
   message: "{kernel} loads only {load_bits} bits at a time"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: 0 < 4 * now.load_bits <= was.load_bits
   message: "{kernel} now loads {now.load_bits} bits at a time on {arch}"

@@ -11,7 +11,12 @@ example: |
   - @triton.jit(do_not_specialize=["out_stride"])
   + @triton.jit
 shows: "{store_bits}-bit stores"
-evidence: [stores]
+evidence: [narrow_store_sectors, stores]
+supersedes: [KP502]
+advice:
+  when: narrow_stores > 0.4 and launch_us > 10
+  message: "{kernel} stores only one or two bytes at a time"
+  gain: headroom
 regression:
   when: 0 < 4 * now.store_bits <= was.store_bits
   message: "{kernel} now stores {now.store_bits} bits at a time on {arch}"

@@ -13,10 +13,11 @@ example: |
   + kernel[grid](..., num_stages=3)
 shows: "{'asynchronous copies' if async_copies else 'plain loads'}"
 evidence: [loads]
+supersedes: [KP502]
 advice:
   when: origin != 'library' and newest_mma and not async_copies and bottleneck != 'unknown'
   message: "{kernel} does not overlap its loads with its products"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: was.async_copies and not now.async_copies
   message: "{kernel} no longer copies tiles asynchronously on {arch}"

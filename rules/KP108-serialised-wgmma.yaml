@@ -17,7 +17,7 @@ evidence: [serialised_mma]
 advice:
   when: serialised_mma
   message: "{kernel} waits after every wgmma"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: now.serialised_mma and not was.serialised_mma and was.newest_mma == 2
   message: "{kernel} now waits after every wgmma on {arch}"

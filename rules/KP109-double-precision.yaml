@@ -11,10 +11,11 @@ example: |
   + y[i] = 0.5f * x[i] + 0.1f;
 shows: "{'FP64 arithmetic' if fp64 else 'no FP64'}"
 evidence: [fp64]
+supersedes: [KP505]
 advice:
   when: fp64 and input_bits < 64
   message: "{kernel} computes in FP64 on {input_bits}-bit inputs"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: now.fp64 and not was.fp64
   message: "{kernel} now computes in FP64 on {arch}"

@@ -10,11 +10,11 @@ example: |
   + nvcc -O3 -lineinfo kernel.cu
 shows: "{'unoptimised' if debug_build else 'optimised'} code"
 evidence: [debug_build]
-supersedes: [KP101, KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP109]
+supersedes: [KP101, KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP109, KP502, KP505, KP507, KP511]
 advice:
   when: debug_build
   message: "{kernel} is a debug build"
-  gain: time_us / floor_us
+  gain: headroom
 regression:
   when: now.debug_build and not was.debug_build
   message: "{kernel} is now a debug build on {arch}"

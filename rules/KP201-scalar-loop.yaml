@@ -17,7 +17,7 @@ supersedes: [KP202]
 advice:
   when: scalar_loops and not vector_loops
   message: "{kernel} has no vectorised loop on {arch}"
-  gain: time_us / floor_us
+  gain: min(headroom, 8)
 regression:
   when: now.vector_loops < was.vector_loops and now.scalar_loops and (not now.vector_loops or now.scalar_loops > was.scalar_loops)
   message: "{'a loop of ' if now.vector_loops else ''}{kernel} is no longer vectorised on {arch}"

@@ -12,6 +12,7 @@ evidence: [vector_loop]
 advice:
   when: arch == 'x86_64' and 0 < vector_bits < 256
   message: "{kernel} uses {vector_bits}-bit vectors, where most x86-64 processors have 256"
+  gain: min(headroom, 256 / vector_bits)
 regression:
   # Inductor builds for the machine that it runs on, and CI runners differ in having AVX-512.
   when: 0 < now.vector_bits < was.vector_bits and (kernel != '(inductor)' or now.vector_bits < 256)

@@ -15,7 +15,7 @@ supersedes: [KP201, KP202]
 advice:
   when: scalar_reduction
   message: "{kernel} adds up its vectors one lane at a time"
-  gain: time_us / floor_us
+  gain: min(headroom, vector_bits / 32 if vector_bits else 8)
 regression:
   when: now.scalar_reduction and not was.scalar_reduction and now.vector_loops < was.vector_loops
   message: "{kernel} now adds up its vectors one lane at a time on {arch}"

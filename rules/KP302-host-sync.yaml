@@ -15,6 +15,8 @@ supersedes: [KP303]
 advice:
   when: host_syncs > 0 and time_us > 0
   message: "{kernel} makes the host wait for the GPU"
+  # A wait at the call's end leaves no gap of its own, but holds the next launch up.
+  gain: 1 + max(sync_gap_us, 10 * host_syncs) / (timeline_us - sync_gap_us)
 regression:
   when: now.host_syncs > was.host_syncs
   message: "{kernel} now makes the host wait for the GPU"

@@ -12,6 +12,7 @@ evidence: [transfers]
 advice:
   when: transfers > 0 and time_us > 0
   message: "{kernel} copies between host and GPU on every call"
+  gain: timeline_us / max(timeline_us - transfer_us, 1)
 regression:
   when: now.transfers > was.transfers
   message: "{kernel} now copies between host and GPU on every call"

@@ -1,4 +1,4 @@
-"""What a call does on the GPU and when, from CUPTI's activity records. torch.profiler would take CUPTI from the gate."""
+"""What a call does on the GPU, from CUPTI's activity records. torch.profiler would take CUPTI from the gate."""
 
 import ctypes
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.model import SpanKind
 
 _MEMCPY, _MEMSET, _DRIVER, _RUNTIME, _CONCURRENT_KERNEL = 1, 2, 4, 5, 10
@@ -94,9 +95,13 @@ def activities(library: ctypes.CDLL, run: Callable[[], Any]) -> list[Activity]:
     if library.cuptiActivityRegisterCallbacks(*_CALLBACKS) or library.cuptiActivityEnable(_CONCURRENT_KERNEL):
         return []
     try:
-        for kind in (_MEMCPY, _MEMSET, *_CALLBACK_DOMAINS):
+        for kind in (_MEMCPY, _MEMSET):
             library.cuptiActivityEnable(kind)
-        # The first recorded call sets CUPTI's buffers up, which would read as the host being slow.
+        # The first recorded launch and call set CUPTI's buffers up, which would read as the host being slow.
+        hold_stream(1)
+        torch.cuda.synchronize()
+        for kind in _CALLBACK_DOMAINS:
+            library.cuptiActivityEnable(kind)
         torch.cuda.current_stream().query()
         run()
     finally:
@@ -115,7 +120,8 @@ def activities(library: ctypes.CDLL, run: Callable[[], Any]) -> list[Activity]:
         while library.cuptiActivityGetNextRecord(buffer, ctypes.c_size_t(used), ctypes.byref(record)) == 0:
             if record.value and (activity := _read(library, record.value)) and activity.end_ns:
                 found.append(activity)
-    return found
+    warm_up = min((each for each in found if each.kind == "launch"), key=lambda each: each.start_ns, default=None)
+    return [each for each in found if each is not warm_up]
 
 
 def _read(library: ctypes.CDLL, address: int) -> Activity | None:

@@ -1,11 +1,11 @@
 """`kernelpro rules`, `explain` and `doctor`."""
 
 import argparse
-import textwrap
 from pathlib import Path
 
 from pytest_kernelpro import settings as configuration
 from pytest_kernelpro.commands import Commands
+from pytest_kernelpro.diagnose import manual
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 
 
@@ -14,31 +14,21 @@ def _rulebook() -> Rulebook:
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / "pyproject.toml").is_file()), here)
     settings = configuration.from_project(root)
-    return Rulebook([root / folder for folder in settings.rules], settings.ignore)
+    return Rulebook([root / folder for folder in settings.rules], settings.ignore, settings.select)
 
 
-def _rules(_: argparse.Namespace) -> int:
+def _rules(arguments: argparse.Namespace) -> int:
+    if arguments.markdown:
+        print(manual.reference(_rulebook()))
+        return 0
     for rule in _rulebook():
-        does = [
-            word for word, part in (("advises", rule.advice), ("blocks", rule.regression or not rule.advice)) if part
-        ]
         expect = f"expect={rule.expect.name}" if rule.expect else ""
-        print(f"{rule.code}  {rule.name:<20} {rule.severity:<9} {', '.join(does):<16} {expect}".rstrip())
+        print(f"{rule.code}  {rule.name:<26} {rule.severity:<9} {manual.does(rule):<16} {expect}".rstrip())
     return 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    rule = _rulebook().find(arguments.rule)
-    parts = [f"{rule.code} {rule.name} ({rule.severity})", textwrap.fill(rule.cause, 100)]
-    parts.append("Fixes:\n" + "\n".join(f"  {number}. {fix}" for number, fix in enumerate(rule.fixes, 1)))
-    parts += [f"Example:\n{textwrap.indent(rule.example, '  ')}"] if rule.example else []
-    facts = {
-        "Applies to": ", ".join(rule.classes),
-        "Advises when": rule.advice and rule.advice.when.text,
-        "Blocks when": rule.regression and rule.regression.when.text,
-        "As an expectation": rule.expect and f"expect='{rule.expect.name}' requires {rule.expect.holds.text}",
-    }
-    print("\n\n".join([*parts, "\n".join(f"{label}: {fact}" for label, fact in facts.items() if fact)]).rstrip())
+    print(manual.explanation(_rulebook().find(arguments.rule)))
     return 0
 
 
@@ -52,7 +42,9 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def add_to(commands: Commands) -> None:
-    commands.add_parser("rules", help="list the rules").set_defaults(run=_rules)
+    rules = commands.add_parser("rules", help="list the rules")
+    rules.add_argument("--markdown", action="store_true", help="print a reference page of them and their metrics")
+    rules.set_defaults(run=_rules)
     explain = commands.add_parser("explain", help="give a rule's cause, fixes and trigger")
     explain.add_argument("rule", help="a code or a name, such as KP101 or scalar-fallback")
     explain.set_defaults(run=_explain)

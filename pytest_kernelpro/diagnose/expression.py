@@ -1,13 +1,15 @@
 """The small language of rules' conditions and messages. It is interpreted node by node, never passed to `eval`."""
 
 import ast
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from pytest_kernelpro.model import Value
-from pytest_kernelpro.wording import duration, unknown_name
+from pytest_kernelpro.wording import duration, size, unknown_name
 
 MAX_LENGTH, MAX_DEPTH = 2000, 30
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -26,7 +28,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, group: item in group,
     ast.NotIn: lambda item, group: item not in group,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs, "duration": duration}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs, "duration": duration, "size": size}
+# `first(a, b)` is a, or b if a has no value. It lets a rule use counters where there are any.
+_FIRST = "first"
 _STRUCTURE = (
     ast.BoolOp,
     ast.BinOp,
@@ -60,6 +64,11 @@ class Expression:
         self.metrics: set[str] = set()
         self._check(self._tree, names, depth=0)
 
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The metrics without which it may have no value."""
+        return frozenset(_needs(self._tree))
+
     def _check(self, node: ast.AST, names: Collection[str], depth: int) -> None:
         children = list(ast.iter_child_nodes(node))
         if depth > MAX_DEPTH:
@@ -69,7 +78,12 @@ class Expression:
                 raise ValueError(unknown_name("metric", name, names).partition(" Valid:")[0])
             self.metrics.add(name)
             return
-        if isinstance(node, ast.Call) and _metric_name(node.func) in _FUNCTIONS and not node.keywords:
+        if (
+            isinstance(node, ast.Call)
+            and _metric_name(node.func) in (*_FUNCTIONS, _FIRST)
+            and node.args
+            and not node.keywords
+        ):
             children = list(node.args)
         elif not (
             isinstance(node, _STRUCTURE)
@@ -102,6 +116,15 @@ def _metric_name(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def _needs(node: ast.AST) -> set[str]:
+    if name := _metric_name(node):
+        return {name}
+    children: list[ast.AST] = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Call):
+        children = list(node.args[-1:] if _metric_name(node.func) == _FIRST else node.args)
+    return set().union(*map(_needs, children))
+
+
 def _evaluate(node: ast.expr, metrics: Mapping[str, Value]) -> Any:
     def value(child: ast.expr) -> Any:
         return _evaluate(child, metrics)
@@ -122,6 +145,11 @@ def _evaluate(node: ast.expr, metrics: Mapping[str, Value]) -> Any:
             return value(node.body if value(node.test) else node.orelse)
         case ast.Tuple() | ast.List():
             return tuple(map(value, node.elts))
+        case ast.Call() if _metric_name(node.func) == _FIRST:
+            for choice in node.args[:-1]:
+                with contextlib.suppress(KeyError):
+                    return value(choice)
+            return value(node.args[-1])
         case ast.Call():
             return _FUNCTIONS[str(_metric_name(node.func))](*map(value, node.args))
     return metrics[str(_metric_name(node))]
@@ -133,6 +161,7 @@ class Template:
     def __init__(self, text: str, names: Collection[str]) -> None:
         self.text = " ".join(text.split())
         self._fields = {field[1]: Expression(field[1], names) for field in _FIELD.finditer(self.text)}
+        self.metrics: set[str] = set().union(*(field.metrics for field in self._fields.values()))
 
     def __call__(self, metrics: Mapping[str, Value]) -> str:
         def fill(field: re.Match[str]) -> str:

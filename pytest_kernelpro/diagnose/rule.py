@@ -19,7 +19,7 @@ MAX_RULE_BYTES = 64 << 10
 SEVERITIES: tuple[Severity, ...] = typing.get_args(Severity)
 _KEYS = ("code", "name", "severity", "cause", "fixes", "example", "classes", "supersedes", "shows", "evidence")
 _SECTIONS = {
-    "advice": ("when", "message", "gain"),
+    "advice": ("when", "message", "gain", "energy"),
     "regression": ("when", "message"),
     "expect": ("name", "holds", "of"),
 }
@@ -32,6 +32,12 @@ class Trigger:
     message: Template
     # The speed-up that the fix should bring.
     gain: Expression | None = None
+    # The share of the launch's energy that it should save.
+    energy: Expression | None = None
+
+    @property
+    def metrics(self) -> set[str]:
+        return set().union(*(part.metrics for part in (self.when, self.message, self.gain, self.energy) if part))
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ def _trigger(section: _Section | None, names: Collection[str]) -> Trigger | None
         section.required("when", lambda text: Expression(text, names)),
         section.required("message", lambda text: Template(text, names)),
         section.optional("gain", lambda text: Expression(text, names)),
+        section.optional("energy", lambda text: Expression(text, names)),
     )
 
 

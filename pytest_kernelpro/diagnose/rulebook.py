@@ -1,19 +1,24 @@
 """All the rules of a run, and the findings that they give."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pytest_kernelpro.diagnose.expression import NotEvaluated
-from pytest_kernelpro.diagnose.rule import SEVERITIES, Rule, load_rule
+from pytest_kernelpro.diagnose.expression import Expression, NotEvaluated
+from pytest_kernelpro.diagnose.rule import SEVERITIES, Rule, Trigger, load_rule
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.metrics import with_derived
+from pytest_kernelpro.metrics import headroom, with_derived
 from pytest_kernelpro.model import Evidence, Finding, Reading, Value
 from pytest_kernelpro.wording import unknown_name
 
 WRONG_RESULT, NOT_REACHED, NOT_CHECKED, SLOWER, NO_CODE = "KP001", "KP002", "KP003", "KP004", "KP005"
+# Advice that can win less of a call's time than this is of low severity, whatever its rule says.
+WORTH_MENDING = 0.1
+_USUAL_SHARE = {"critical": 0.9, "high": 0.3, "medium": WORTH_MENDING, "low": 0.0}
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Subject:
 
     @classmethod
     def of(cls, name: str, arch: str, reading: Reading, **more: Value) -> "Subject":
-        return cls(name, {**with_derived(reading.traits, arch), "kernel": name, **more}, reading.evidence)
+        metrics = {**with_derived(reading.traits, arch), "kernel": name, **headroom(more), **more}
+        return cls(name, metrics, reading.evidence)
 
 
 def _built_in_folder() -> Path:
@@ -38,22 +44,35 @@ def _built_in_folder() -> Path:
 
 
 class Rulebook:
-    def __init__(self, folders: Sequence[Path] = (), ignore: Iterable[str] = ()) -> None:
+    def __init__(self, folders: Sequence[Path] = (), ignore: Iterable[str] = (), select: Iterable[str] = ()) -> None:
+        """With `select`, only those rules are on. `ignore` wins over it."""
         self._rules: dict[str, Rule] = {}
         for folder in (_built_in_folder(), *folders):
             self._rules |= _load_folder(folder)
-        self._ignored = {self.find(name).code for name in ignore}
+        chosen = self._codes(select) or self._rules.keys()
+        self._on = [self._rules[code] for code in sorted(chosen - self._codes(ignore))]
+        self.unselected = [rule for code, rule in sorted(self._rules.items()) if code not in chosen]
+
+    def _codes(self, names: Iterable[str]) -> set[str]:
+        """Each name is a rule's code or name, or the start of some codes, such as KP5."""
+        codes = set()
+        for name in names:
+            start = name.strip().upper()
+            begun = [code for code in self._rules if start.startswith("KP") and code.startswith(start)]
+            codes.update(begun or [self.find(name).code])
+        return codes
 
     def __iter__(self) -> Iterator[Rule]:
-        return (rule for code, rule in sorted(self._rules.items()) if code not in self._ignored)
+        return iter(self._on)
 
-    def metrics_used(self) -> set[str]:
-        """By the advice of the rules that are switched on."""
-        return {name for rule in self if rule.advice for name in rule.advice.when.metrics} | {"occupancy"}
+    @cached_property
+    def metrics_used(self) -> frozenset[str]:
+        """By the advice of the rules that are on."""
+        return frozenset(name for rule in self if rule.advice for name in rule.advice.metrics)
 
-    def needing(self, metrics: set[str]) -> tuple[str, ...]:
-        """The codes of the rules that can give no advice without one of these."""
-        return tuple(rule.code for rule in self if rule.advice and rule.advice.when.metrics & metrics)
+    def needing(self, metrics: Collection[str]) -> tuple[str, ...]:
+        """The codes of the rules whose advice depends on one of these."""
+        return tuple(rule.code for rule in self if rule.advice and not rule.advice.when.needs.isdisjoint(metrics))
 
     def find(self, code_or_name: str) -> Rule:
         known = {key.lower(): rule for rule in self._rules.values() for key in (rule.code, rule.name)}
@@ -80,11 +99,7 @@ class Rulebook:
         for rule in self:
             applies = not rule.classes or bottleneck is None or bottleneck in rule.classes
             if rule.advice and applies and rule.advice.when.holds(metrics):
-                try:
-                    gain = float(rule.advice.gain(metrics)) if rule.advice.gain else None
-                except (NotEvaluated, TypeError, ValueError):
-                    gain = None
-                findings.append(_about(rule, subject, rule.advice.message(metrics), expected_gain=gain))
+                findings.append(_advice(rule, rule.advice, subject, metrics))
         return self._without_superseded(findings)
 
     def regressions(self, was: Subject, now: Subject) -> list[Finding]:
@@ -122,15 +137,44 @@ class Rulebook:
 
     def _without_superseded(self, findings: list[Finding]) -> list[Finding]:
         """Name the cause, and not also each of its symptoms."""
-        symptoms = {code for finding in findings for code in self._rules[finding.code].supersedes}
-        return [finding for finding in findings if finding.code not in symptoms] or findings
+
+        def explains(cause: Finding, symptom: Finding) -> bool:
+            if symptom.code not in self._rules[cause.code].supersedes:
+                return False
+            # A cause that costs next to nothing does not account for a large symptom.
+            return cause.winnable_time is None or 2 * cause.winnable_time >= (symptom.winnable_time or 0)
+
+        return [each for each in findings if not any(explains(cause, each) for cause in findings)] or findings
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    def rank(finding: Finding) -> tuple[bool, int, float]:
-        return not finding.blocks, SEVERITIES.index(finding.severity), -(finding.expected_gain or 1)
+    """What blocks, then advice by the share of the time that it can win. Where that is unknown, severity stands in."""
+
+    def rank(finding: Finding) -> tuple[bool, bool, float, int, float]:
+        known = (finding.winnable_time, finding.winnable_energy, _USUAL_SHARE[finding.severity])
+        share = round(next(share for share in known if share is not None), 2)
+        severity = SEVERITIES.index(finding.severity)
+        return not finding.blocks, finding.severity == "low", -share, severity, -(finding.expected_gain or 1)
 
     return sorted(dict.fromkeys(findings), key=rank)
+
+
+def _number(expression: Expression | None, metrics: Mapping[str, Value]) -> float | None:
+    try:
+        number = float(expression(metrics)) if expression else math.nan
+    except (NotEvaluated, TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _advice(rule: Rule, trigger: Trigger, subject: Subject, metrics: Mapping[str, Value]) -> Finding:
+    """A rule's gain is its subject's. The finding's is the whole call's."""
+    finding = _about(rule, subject, trigger.message(metrics), winnable_energy=_number(trigger.energy, metrics))
+    if (gain := _number(trigger.gain, metrics)) is None:
+        return finding
+    share = min(subject.share * (1 - 1 / max(gain, 1.0)), 1 - 1e-6)
+    severity = rule.severity if share >= WORTH_MENDING else "low"
+    return dataclasses.replace(finding, severity=severity, expected_gain=1 / (1 - share), winnable_time=share)
 
 
 def _load_folder(folder: Path) -> dict[str, Rule]:

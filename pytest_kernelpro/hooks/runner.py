@@ -31,7 +31,7 @@ from pytest_kernelpro.pipeline.watch import Watch
 from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
-from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.wording import code_ranges, exception_line
 
 if TYPE_CHECKING:
     from pytest_kernelpro.pipeline.counting import Counting
@@ -57,12 +57,13 @@ class Runner:
         environment.say = self._say
 
     def pytest_report_header(self) -> list[str]:
-        settings = self._environment.settings
-        if settings.budget == 0 or settings.candidate or settings.target or not settings.uses_claude:
-            return []
-        return [
-            f"kernelpro: the sources of kernels marked optimize=True are sent to {settings.model} ({settings.provider})"
-        ]
+        settings, lines = self._environment.settings, []
+        if left_out := [rule.code for rule in self._environment.rules.unselected if rule.regression]:
+            lines.append(f"kernelpro: the setting select switches off {code_ranges(left_out)}, which would block")
+        if settings.uses_claude and not (settings.budget == 0 or settings.candidate or settings.target):
+            model = f"{settings.model} ({settings.provider})"
+            lines.append(f"kernelpro: the sources of kernels marked optimize=True are sent to {model}")
+        return lines
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:

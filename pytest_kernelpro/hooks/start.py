@@ -25,7 +25,7 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
             settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
         else:
             settings = _with_flags(settings, options, cwd)
-        rules = Rulebook([root / folder for folder in settings.rules], settings.ignore)
+        rules = Rulebook([root / folder for folder in settings.rules], settings.ignore, settings.select)
         _check_references(settings, rules, root, cwd)
     except ConfigError as error:
         raise pytest.UsageError(f"kernelpro: {error}") from None

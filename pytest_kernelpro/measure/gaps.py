@@ -53,11 +53,12 @@ def timeline_metrics(spans: Sequence[Span]) -> dict[str, Value]:
         "busy_us": _covered_us(busy),
         "transfer_us": _covered_us(busy) - _covered_us(_merged(spans, "launch", "copy")),
     }
-    return {name: round(value, 3) for name, value in totals.items()} | {
+    counts: dict[str, Value] = {
         "device_operations": sum(span.kind in ("launch", "copy", "transfer") for span in spans),
         "transfer_bytes": sum(span.size_bytes for span in spans if span.kind == "transfer"),
         "allocations": sum(span.kind == "allocation" for span in spans),
     }
+    return {**counts, **{name: round(value, 3) for name, value in totals.items()}}
 
 
 def launches_of(spans: Sequence[Span]) -> tuple[Launch, ...]:

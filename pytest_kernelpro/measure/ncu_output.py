@@ -4,12 +4,13 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_kernelpro.errors import NotChecked
 
 _OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
+_STALLED = "smsp__pcsamp_warps_issue_stalled"
 LAUNCH_METRICS = {
     "duration_ns": "gpu__time_duration.sum",
     "blocks": "launch__grid_size",
@@ -36,9 +37,7 @@ LAUNCH_METRICS = {
     "dram_bytes": "dram__bytes.sum",
     "l2": f"lts__throughput.{_OF_PEAK}",
     "l1": f"l1tex__throughput.{_OF_PEAK}",
-    "l1_data": f"l1tex__data_pipe_lsu_wavefronts.{_OF_PEAK}",
-    "l2_sectors": "lts__t_sectors.sum",
-    "atomic_unit": "lts__d_atomic_input_cycles_active.max.pct_of_peak_sustained_elapsed",
+    "atomic": "lts__d_atomic_input_cycles_active.max.pct_of_peak_sustained_elapsed",
 }
 # By our name: the column's label, and the metric.
 INSTRUCTION_COLUMNS = {
@@ -50,19 +49,17 @@ INSTRUCTION_COLUMNS = {
     "sectors": ("L2 Theoretical Sectors Global", "memory_l2_theoretical_sectors_global"),
     "ideal_sectors": ("L2 Theoretical Sectors Global Ideal", "memory_l2_theoretical_sectors_global_ideal"),
     "local_sectors": ("L2 Theoretical Sectors Local", "memory_l2_theoretical_sectors_local"),
+    "stall_long_scoreboard": ("stall_long_sb", f"{_STALLED}_long_scoreboard"),
+    "stall_lg_throttle": ("stall_lg", f"{_STALLED}_lg_throttle"),
+    "stall_drain": ("stall_drain", f"{_STALLED}_drain"),
+    "stall_barrier": ("stall_barrier", f"{_STALLED}_barrier"),
+    "stall_branch_resolving": ("stall_branch_resolving", f"{_STALLED}_branch_resolving"),
+    "stall_math_throttle": ("stall_math", f"{_STALLED}_math_pipe_throttle"),
+    "stall_mio_throttle": ("stall_mio", f"{_STALLED}_mio_throttle"),
+    "stall_short_scoreboard": ("stall_short_sb", f"{_STALLED}_short_scoreboard"),
 }
-STALL_COLUMNS = {
-    "stall_long_sb": "long_scoreboard",
-    "stall_lg": "lg_throttle",
-    "stall_drain": "drain",
-    "stall_barrier": "barrier",
-    "stall_branch_resolving": "branch_resolving",
-    "stall_no_inst": "no_instructions",
-    "stall_math": "math_pipe_throttle",
-    "stall_mio": "mio_throttle",
-    "stall_short_sb": "short_scoreboard",
-}
-_KEY_OF_LABEL = {label: key for key, (label, _) in INSTRUCTION_COLUMNS.items()} | STALL_COLUMNS
+_TOTALS = LAUNCH_METRICS | {key: metric for key, (_, metric) in INSTRUCTION_COLUMNS.items()}
+_KEY_OF_LABEL = {label: key for key, (label, _) in INSTRUCTION_COLUMNS.items()}
 _LABEL = re.compile(r"kernelpro-[0-9a-f]+")
 _OPCODE = re.compile(r"\s*(?:@!?U?P\w+\s+)?([A-Z][\w.]*)")
 _NUMBER = re.compile(r"(\d{1,3}(,\d{3})+|\d+)(\.\d+)?")
@@ -70,7 +67,7 @@ _NUMBER = re.compile(r"(\d{1,3}(,\d{3})+|\d+)(\.\d+)?")
 
 @dataclass(frozen=True)
 class Executed:
-    """One instruction. A count that ncu did not give is absent."""
+    """One instruction, with those of its counts that are not zero."""
 
     opcode: str
     counts: Mapping[str, float]
@@ -81,30 +78,35 @@ class CountedLaunch:
     symbol: str
     # The NVTX range that it was launched in.
     label: str
-    # By the names of LAUNCH_METRICS. A percentage is a share of 1.
+    # By the names of LAUNCH_METRICS and INSTRUCTION_COLUMNS. A percentage is a share of 1.
     values: Mapping[str, float]
+    # Empty if the source page holds no listing that adds up to those values.
     instructions: tuple[Executed, ...]
 
 
 def parse(raw: str, source: str) -> list[CountedLaunch]:
-    """Raises NotChecked for pages that are cut short, garbled, or not of the same launches."""
+    """Raises NotChecked for pages that are not ncu's tables."""
     header, *rows = _rows(raw) or [[]]
     if "Kernel Name" not in header or len(rows) < 2 or any(len(row) != len(header) for row in rows):
         raise _unreadable("its raw page is not a table of launches")
     units, *launches = (dict(zip(header, row, strict=True)) for row in rows)
-    listings = _listings(source)
-    if [launch["Kernel Name"] for launch in launches] != [symbol for symbol, _ in listings]:
-        raise _unreadable("its raw and source pages name different launches")
+    # The source page repeats some listings and numbers none, so each is known by its totals.
+    listings = {(symbol, *_totals(listing)): tuple(listing) for symbol, listing in _listings(source)}
     counted = []
-    for launch, (symbol, instructions) in zip(launches, listings, strict=True):
+    for launch in launches:
         values = {
             key: number / (100 if units[metric] == "%" else 1)
-            for key, metric in LAUNCH_METRICS.items()
+            for key, metric in _TOTALS.items()
             if (number := _number(launch.get(metric, ""))) is not None
         }
+        symbol, totals = launch["Kernel Name"], (values.get(key, 0.0) for key in INSTRUCTION_COLUMNS)
         label = _LABEL.search(" ".join(text for column, text in launch.items() if "Range" in column))
-        counted.append(CountedLaunch(symbol, label[0] if label else "", values, tuple(instructions)))
+        counted.append(CountedLaunch(symbol, label[0] if label else "", values, listings.get((symbol, *totals), ())))
     return counted
+
+
+def _totals(listing: Sequence[Executed]) -> list[float]:
+    return [sum(instruction.counts.get(key, 0.0) for instruction in listing) for key in INSTRUCTION_COLUMNS]
 
 
 def _listings(source: str) -> list[tuple[str, list[Executed]]]:
@@ -120,14 +122,9 @@ def _listings(source: str) -> list[tuple[str, list[Executed]]]:
             counts = {
                 _KEY_OF_LABEL[label]: number
                 for label, text in zip(header, row, strict=True)
-                if label in _KEY_OF_LABEL and (number := _number(text)) is not None
+                if text != "0" and label in _KEY_OF_LABEL and (number := _number(text))
             }
             listings[-1][1].append(Executed(opcode[1], counts))
-        else:
-            raise _unreadable(f"its source page has the row {','.join(row)[:60]!r}")
-    for symbol, instructions in listings:
-        if not any(instruction.opcode.startswith(("EXIT", "BPT")) for instruction in instructions):
-            raise _unreadable(f"the code of {symbol[:60]} is cut short")
     return listings
 
 

@@ -41,6 +41,12 @@ def count_work(run: Callable[[], T], on_operator: Callable[[], None] = lambda: N
         return run(), work
 
 
+def looks_elementwise(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether all have one shape, which is not that of a batch of square matrices."""
+    shapes = {tensor.shape for tensor in tensors if tensor.dim()}
+    return len(shapes) == 1 and all(len(shape) < 3 or shape[-1] != shape[-2] for shape in shapes)
+
+
 def matmul_flops_from_shapes(tensors: Iterable[torch.Tensor]) -> int:
     """For matrix code with no reference to count: exactly three matrices whose sizes fit a product, else 0."""
     shapes = [tuple(tensor.shape) for tensor in tensors if tensor.dim() >= 2]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -32,37 +33,43 @@ _START_S, _SECONDS_A_LAUNCH, _REPLAY_SLOWDOWN = 90.0, 3.0, 500
 
 @dataclass
 class _Call:
-    record: KernelCall
+    profile: Profile
+    # Weak, since a record may hold its inputs. It lives on only while its search waits.
+    record: weakref.ref[KernelCall]
+    device: torch.device
     wanted: WantedCall
     # By symbol, the project's builds of each wanted kernel: the cubin, and for Triton the file that defines it.
     builds: dict[str, list[tuple[bytes, str]]]
     test_seconds: float
 
-    @property
-    def profile(self) -> Profile:
-        assert self.record.profile
-        return self.record.profile
+    def complete(self, profile: Profile) -> None:
+        self.profile = profile
+        if record := self.record():
+            record.profile = profile
 
 
 class Counting:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
         self._waiting: list[_Call] = []
-        self._tests: dict[str, tuple[list[KernelCall], Mapping[str, str]]] = {}
+        # By test: its calls that are counted, by their place among its profiles; and its waivers.
+        self._tests: dict[str, tuple[dict[int, _Call], Mapping[str, str]]] = {}
 
     def add(self, check: Check, test_seconds: float) -> None:
-        watch = check.watch
-        self._tests[check.test_id] = watch.calls, watch.settings.waive
-        for record in watch.calls:
+        calls = {}
+        for place, record in enumerate(check.watch.calls):
             if record.profile and record.awaits_counters:
                 symbols = tuple(launch.symbol for launch in launches_to_count(record.profile))
-                builds: dict[str, list[tuple[bytes, str]]] = {symbol: [] for symbol in symbols}
-                for seen in watch.recorder.sightings:
-                    if seen.symbol in builds and seen.origin in ("triton", "cuda"):
-                        code = seen.code or self._environment.cubin_of(seen.symbol)
-                        builds[seen.symbol] += [(code, seen.file)] if isinstance(code, bytes) else []
                 wanted = WantedCall(check.test_id, record.subject, symbols)
-                self._waiting.append(_Call(record, wanted, builds, test_seconds))
+                builds = {symbol: self._builds(check, symbol) for symbol in symbols}
+                calls[place] = _Call(record.profile, weakref.ref(record), record.device, wanted, builds, test_seconds)
+        self._tests[check.test_id] = calls, check.watch.settings.waive
+        self._waiting += calls.values()
+
+    def _builds(self, check: Check, symbol: str) -> list[tuple[bytes, str]]:
+        own = [s for s in check.watch.recorder.sightings if s.symbol == symbol and s.origin in ("triton", "cuda")]
+        found = ((seen.code or self._environment.cubin_of(symbol), seen.file) for seen in own)
+        return [(code, file) for code, file in found if isinstance(code, bytes)]
 
     def run(self) -> None:
         """Puts into each waiting call's profile its counters, or why there are none."""
@@ -73,25 +80,25 @@ class Counting:
                 self._count(batch)
             except Exception as error:  # advice must never end a run
                 reason = str(error) if isinstance(error, NotChecked) else f"reading them raised {exception_line(error)}"
-                for call in (*batch, *waiting):
-                    call.record.profile = dataclasses.replace(call.profile, why_no_counters=reason)
+                for call in (*batch, *waiting):  # what failed or hung once would do so again
+                    call.complete(dataclasses.replace(call.profile, why_no_counters=reason))
                 return
 
     def completed(self, result: TestResult) -> TestResult:
         """With the advice that the counters add. The verdict stays as it is."""
-        if result.id not in self._tests:
-            return result
-        records, waivers = self._tests[result.id]
-        result = dataclasses.replace(result, profiles=tuple(record.profile for record in records if record.profile))
-        return diagnosed(result, self._environment.rules, waivers)
+        calls, waivers = self._tests[result.id]
+        profiles = tuple(calls[place].profile if place in calls else old for place, old in enumerate(result.profiles))
+        return diagnosed(dataclasses.replace(result, profiles=profiles), self._environment.rules, waivers)
 
     def _count(self, batch: Sequence[_Call]) -> None:
         environment = self._environment
         ncu.check_installed()
         builds = {(symbol, *build) for call in batch for symbol, found in call.builds.items() for build in found}
-        environment.say(f"reading the counters of {', '.join(dict.fromkeys(call.record.name for call in batch))}"[:200])
+        environment.say(
+            f"reading the counters of {', '.join(dict.fromkeys(call.profile.name for call in batch))}"[:200]
+        )
         torch.cuda.empty_cache()
-        with ThreadPoolExecutor(4) as pool, device_lock.exclusive(batch[0].record.device):
+        with ThreadPoolExecutor(4) as pool, device_lock.exclusive(batch[0].device):
             listings = {build: pool.submit(_listing, *build[:2]) for build in builds}
             answers = count_calls(
                 [call.wanted for call in batch],
@@ -99,13 +106,13 @@ class Counting:
                 _START_S + sum(map(_seconds_allowed, batch)),
                 ini_file=environment.ini_file,
                 cwd=environment.cwd,
-                columns=columns_for(environment.rules.metrics_used()),
+                columns=columns_for(environment.rules.metrics_used),
             )
         for call, answer in zip(batch, answers, strict=True):
             own = {
                 symbol: [listings[symbol, *build].result() for build in found] for symbol, found in call.builds.items()
             }
-            call.record.profile = self._joined(call, answer, own)
+            call.complete(self._joined(call, answer, own))
 
     def _joined(
         self, call: _Call, answer: list[CountedLaunch] | str, listings: Mapping[str, list[list[Instruction]]]

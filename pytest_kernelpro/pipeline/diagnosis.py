@@ -1,10 +1,10 @@
 """From a test's kernels, calls and profiles to its advice, and to the rules that could not be evaluated."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from pytest_kernelpro.capture.inspection import GROUPS
 from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject, ranked
+from pytest_kernelpro.measure.launch_class import class_and_floor
 from pytest_kernelpro.metrics import COUNTERS, FLOOR, MEASURED, TIMELINE, is_gpu
 from pytest_kernelpro.model import (
     CallLaunches,
@@ -38,7 +38,7 @@ def advice_on(
 ) -> list[Finding]:
     """Best first. A kernel that several calls launch is judged in each, and named once."""
     # A rule that needs only the call's measurements would fire for each of its kernels too.
-    about_calls = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= {*MEASURED, *FLOOR}}
+    about_calls = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= set(MEASURED)}
     found: list[tuple[Finding, Value]] = []
     for subject, bottleneck, is_call in _subjects(kernels, calls, profiles):
         advice = rules.advice(subject, bottleneck)
@@ -54,12 +54,16 @@ def _subjects(
 ) -> Iterator[tuple[Subject, str | None, bool]]:
     for kernel in kernels:
         own = [profile for profile in profiles if kernel.name in profile.kernels]
-        for profile in own or (profiles if len(profiles) == 1 else [None]):
-            yield *_kernel_subject(kernel, profile), False
+        own = own or list(profiles if len(profiles) == 1 else ())
+        yield from ((*_kernel_subject(kernel, profile), False) for profile in own)
+        if not own:
+            yield Subject.of(kernel.name, kernel.arch, kernel.reading, origin=kernel.origin), None, False
     for profile in profiles:
         reading = next((call.reading for call in calls if call.name == profile.name), Reading({}))
-        subject = Subject.of(profile.name, str(profile.metrics.get("arch", "")), reading, **_measured(profile))
-        yield subject, profile.roofline.bottleneck if profile.roofline else None, True
+        measured, placed = _measured(profile), class_and_floor(profile)
+        measured |= {"floor_us": placed[1]} if placed else {}
+        subject = Subject.of(profile.name, str(profile.metrics.get("arch", "")), reading, **measured)
+        yield subject, placed[0] if placed else None, True
     profiled = {profile.name for profile in profiles}
     yield from (
         (Subject.of(call.name, call.arch, call.reading), None, True) for call in calls if call.name not in profiled
@@ -70,26 +74,26 @@ def _measured(profile: Profile, *left_out: str) -> dict[str, Value]:
     return {name: value for name, value in profile.metrics.items() if name not in ("arch", *left_out)}
 
 
-def _kernel_subject(kernel: Kernel, profile: Profile | None) -> tuple[Subject, str | None]:
-    metrics: dict[str, Value] = {"origin": kernel.origin}
-    evidence, bottleneck, share = kernel.reading.evidence, None, 1.0
-    if profile:
-        metrics |= _measured(profile, *TIMELINE)
-        bottleneck = profile.roofline.bottleneck if profile.roofline else None
-        launch = next((launch for launch in profile.launches if launch.name == kernel.name), None)
-        if launch and kernel.name not in GROUPS.values():
-            metrics |= launch.counters
-            evidence = evidence | launch.evidence
-            bottleneck, share = launch.bottleneck or bottleneck, launch.share
-    subject = Subject.of(kernel.name, kernel.arch, kernel.reading, **metrics)
-    return dataclasses.replace(subject, evidence=evidence, share=share), bottleneck
+def _kernel_subject(kernel: Kernel, profile: Profile) -> tuple[Subject, str | None]:
+    subject = Subject.of(
+        kernel.name, kernel.arch, kernel.reading, origin=kernel.origin, **_measured(profile, *TIMELINE)
+    )
+    bottleneck = profile.roofline.bottleneck if profile.roofline else None
+    launch = next((launch for launch in profile.launches if launch.name == kernel.name), None)
+    if launch is None:
+        return subject, bottleneck
+    metrics = {name: value for name, value in subject.metrics.items() if name != "headroom"} | launch.counters
+    if launch.floor_us:
+        metrics["headroom"] = max(1.0, launch.total_us / launch.floor_us)
+    evidence = {**subject.evidence, **launch.evidence}
+    return Subject(kernel.name, metrics, evidence, launch.share), launch.bottleneck or bottleneck
 
 
 def why_not_counted(profile: Profile, settings: Settings, rules: Rulebook, *, asked: bool) -> str:
     """Empty if ncu is to be run for this call on a GPU. `asked` is for a call through the fixture."""
     if not settings.counters:
         return "the setting counters is false"
-    if not rules.metrics_used() & set(COUNTERS):
+    if rules.metrics_used.isdisjoint(COUNTERS):
         return "no rule that is switched on uses them"
     if settings.candidate or not (asked or settings.optimize):
         return "they are read for the fixture and for optimize=True, and not under --kernelpro-candidate"
@@ -110,10 +114,10 @@ def launches_to_count(profile: Profile) -> Sequence[Launch]:
 
 
 def _not_evaluated(rules: Rulebook, result: TestResult) -> Iterator[Unevaluated]:
-    on_gpu = any(is_gpu(each.arch) for each in (*result.kernels, *result.calls))  # type: ignore[attr-defined]
+    on_gpu = any(map(is_gpu, (*(kernel.arch for kernel in result.kernels), *(call.arch for call in result.calls))))
     gaps: dict[str, set[str]] = {}
     if not result.profiles and (result.kernels or result.calls):
-        gaps[NOT_PROFILED] = {*MEASURED, *FLOOR, *((*TIMELINE, *COUNTERS) if on_gpu else ())}
+        gaps[NOT_PROFILED] = {*MEASURED, *((*TIMELINE, *COUNTERS) if on_gpu else ())}
     for profile in result.profiles:
         for reason, metrics in _missing(profile):
             gaps.setdefault(reason, set()).update(metrics)
@@ -122,9 +126,9 @@ def _not_evaluated(rules: Rulebook, result: TestResult) -> Iterator[Unevaluated]
             yield Unevaluated(codes, reason)
 
 
-def _missing(profile: Profile) -> Iterator[tuple[str, Sequence[str]]]:
+def _missing(profile: Profile) -> Iterator[tuple[str, Collection[str]]]:
     if "floor_us" not in profile.metrics:
-        yield f"the work of {profile.name} is unknown, so it has no roofline; a reference= gives its FLOPs", FLOOR
+        yield f"{profile.name} has no roofline; if it multiplies matrices, a reference= gives its FLOPs", FLOOR
     if not is_gpu(str(profile.metrics.get("arch"))):
         return
     if "timeline_us" not in profile.metrics:

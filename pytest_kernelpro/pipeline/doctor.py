@@ -1,13 +1,19 @@
 """What can be checked on this machine, and what is missing for the rest."""
 
 import contextlib
+import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.capture import cupti, triton_adapter
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.measure import ncu
+from pytest_kernelpro.measure.counters import columns_for
+from pytest_kernelpro.measure.ncu_output import parse
 from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.settings import Settings
@@ -22,6 +28,8 @@ _PROGRAMS = {
     "compute-sanitizer": "GPU finalists go without memcheck; it comes with the CUDA toolkit",
     "git": "--kernelpro-against and pull requests need it",
 }
+_TRIAL = "import torch; x = torch.ones(8, device='cuda'); torch.cuda.profiler.start(); x.neg_().tolist()"
+_TRIAL_S = 90.0
 
 
 def examine() -> Iterator[Line]:
@@ -32,6 +40,7 @@ def examine() -> Iterator[Line]:
         yield _cupti()
     else:
         yield "GPU", False, "none; gate GPU code with --kernelpro-target=sm_90"
+    yield _counters()
     for name, without in _PROGRAMS.items():
         yield name, bool(tools.find(name)), tools.find(name) or without
     isolation = sandbox.choose("auto")
@@ -70,6 +79,22 @@ def _gpu() -> str:
                 f"; {busy}% busy, so times will be noisy" if busy > 10 else ""
             )
     return text
+
+
+def _counters() -> Line:
+    """Only a trial shows whether the driver lets this user read them."""
+    try:
+        version = ncu.check_installed()
+        if not torch.cuda.is_available():
+            return "counters", False, f"ncu {version} is installed, but there is no GPU"
+        with tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch:
+            pages = ncu.profile([sys.executable, "-c", _TRIAL], Path(scratch), (), _TRIAL_S, columns=columns_for(()))
+        if pages is None:
+            raise NotChecked(f"ncu {version} saw no kernel in a trial")
+        parse(pages.raw, pages.source)
+    except NotChecked as problem:
+        return "counters", False, str(problem)
+    return "counters", True, f"ncu {version} can read them"
 
 
 def _cupti() -> Line:

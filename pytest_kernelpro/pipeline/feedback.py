@@ -1,11 +1,16 @@
 """What a model is told about one version of a kernel: its diagnoses, or for comparison its raw measurements."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
-from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject, ranked
-from pytest_kernelpro.model import CallLaunches, Kernel, Roofline, Value
+from pytest_kernelpro.diagnose.rulebook import Rulebook
+from pytest_kernelpro.measure.launch_class import class_and_floor
+from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Profile, Roofline, Value
+from pytest_kernelpro.pipeline.diagnosis import advice_on
 from pytest_kernelpro.wording import duration
+
+_NAME = "the call"
 
 
 def feedback_on(
@@ -14,19 +19,26 @@ def feedback_on(
     calls: Sequence[CallLaunches],
     measured: Mapping[str, Value],
     roofline: Roofline | None,
+    profile: Profile | None = None,
 ) -> tuple[tuple[str, ...], str]:
-    subjects = [Subject.of(k.name, k.arch, k.reading, origin=k.origin, **measured) for k in kernels]
-    subjects += [Subject.of("the call", call.arch, call.reading, **measured) for call in calls]
-    bottleneck = roofline.bottleneck if roofline else None
+    """`profile` adds the timeline and the counters, if it is of this very version."""
+    arches = (*(call.arch for call in calls), *(kernel.arch for kernel in kernels), "")
+    profile = profile or Profile(_NAME, "", float(measured.get("time_us", 0)), (), metrics={"arch": arches[0]})
+    profile = dataclasses.replace(profile, name=_NAME, roofline=roofline, metrics={**profile.metrics, **measured})
     lines = []
-    if roofline:
-        taken, allowed = duration(float(measured["time_us"])), duration(roofline.floor_us)
-        lines.append(f"It is {bottleneck} and takes {taken}; the hardware allows about {allowed}.")
-    for finding in ranked(finding for subject in subjects for finding in rules.advice(subject, bottleneck)):
-        rule = rules.find(finding.code)
-        if rule.severity != "low":
-            place = f" At `{finding.location.text}`." if finding.location and finding.location.text else ""
-            lines.append(f"{rule.severity}: {finding.message}.{place} {rule.cause} Fixes: {'; '.join(rule.fixes)}.")
+    if placed := class_and_floor(profile):
+        taken, allowed = duration(float(measured["time_us"])), duration(placed[1])
+        lines.append(f"It is {placed[0]} and takes {taken}; the hardware allows about {allowed}.")
+    advice = advice_on(rules, kernels, [dataclasses.replace(call, name=_NAME) for call in calls], [profile])
+    lines += [_in_words(finding, rules) for finding in advice if finding.severity != "low"]
     raw = {kernel.name: {**kernel.reading.traits, **kernel.reading.instruction_mix} for kernel in kernels}
     raw |= {call.name: call.reading.traits for call in calls}
+    raw |= {f"counters of {launch.name}": launch.counters for launch in profile.launches if launch.counters}
     return tuple(lines), json.dumps(raw | {"measured": dict(measured)})
+
+
+def _in_words(finding: Finding, rules: Rulebook) -> str:
+    rule = rules.find(finding.code)
+    place = f" At `{finding.location.text}`." if finding.location and finding.location.text else ""
+    gain = f" Mending it may give {finding.expected_gain:.1f}×." if finding.expected_gain else ""
+    return f"{finding.severity}: {finding.message}.{place} {rule.cause}{gain} Fixes: {'; '.join(rule.fixes)}."

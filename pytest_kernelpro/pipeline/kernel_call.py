@@ -1,6 +1,7 @@
 """One call or launch that is profiled, and may be searched."""
 
 import contextlib
+import dataclasses
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from pytest_kernelpro.measure.gaps import launches_of, length_us, timeline_metri
 from pytest_kernelpro.measure.launch_class import classified
 from pytest_kernelpro.measure.roofline import arch_name, device_name, roofline, scalar_flops_per_s
 from pytest_kernelpro.measure.timeline import MAX_SPANS, timeline
-from pytest_kernelpro.measure.work import Work, count_work, matmul_flops_from_shapes, size_in_bytes
+from pytest_kernelpro.measure.work import Work, count_work, looks_elementwise, matmul_flops_from_shapes, size_in_bytes
 from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
 
 _PROFILE_SECONDS = 0.1
@@ -43,6 +44,7 @@ class KernelCall:
     flops_by_shape: int = 0
     profile: Profile | None = None
     rewritten_bytes: int = 0
+    looks_elementwise: bool = False
 
     def __post_init__(self) -> None:
         self.device, self.code = device_of(self.inputs), code_of(self.call.function)
@@ -68,6 +70,7 @@ class KernelCall:
         tensors = [*tensors_in(self.inputs).values(), *tensors_in(leaves(result, "")).values()]
         self.bytes_moved = size_in_bytes(tensors)
         self.flops_by_shape = matmul_flops_from_shapes(tensors)
+        self.looks_elementwise = looks_elementwise(tensors)
 
     def time(self, changed: Sequence[str]) -> None:
         """`changed` are the inputs that the call writes, which are put back each time."""
@@ -112,9 +115,10 @@ class KernelCall:
             len(self.work.operators),
             self.timeline[:MAX_SPANS],
             kernels=tuple(sorted(self.kernel_names)),
-            launches=classified(launches_of(self.timeline), ceiling, float(gaps.get("busy_us", 0))),
+            launches=launches_of(self.timeline),
         )
-        self.profile.metrics.update(self.metrics() | gaps, arch=arch_name(self.device))
+        metrics = self.metrics() | gaps | {"arch": arch_name(self.device)}
+        self.profile = classified(dataclasses.replace(self.profile, metrics=metrics))
 
     def _roofline(self, kernels: Sequence[Kernel], taken_us: float) -> Roofline | None:
         traits = [kernel.reading.traits for kernel in kernels]
@@ -125,7 +129,8 @@ class KernelCall:
         if is_scalar_guess and flops / taken_us * 1e6 > scalar_flops_per_s(self.device):
             flops = 0  # three matrices that fit a product, but the call is over too soon to have multiplied them
         # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
-        unknown = not flops and (has_tensor_cores or any(t.get("scalar_dot") == "matrix" for t in traits))
+        has_scalar_product = not self.looks_elementwise and any(t.get("scalar_dot") == "matrix" for t in traits)
+        unknown = not flops and (has_tensor_cores or has_scalar_product)
         if unknown or not self.bytes_moved:
             return None
         return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kernelpro.model import Candidate, Comparison, TestResult, Win
-from pytest_kernelpro.wording import counted, duration
+from pytest_kernelpro.model import Candidate, Comparison, Finding, TestResult, Win
+from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
 NOT_MEASURED = "not measured"
@@ -35,11 +35,17 @@ def interval(comparison: Comparison) -> str:
     return f"{comparison.speedup:.2f}× (99% interval {comparison.low:.2f} to {comparison.high:.2f})"
 
 
-def size(count: float) -> str:
-    for unit, bytes_in_unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= bytes_in_unit:
-            return f"{count / bytes_in_unit:.1f} {unit}"
-    return f"{count:.0f} B"
+def prospect(finding: Finding) -> str:
+    """What mending it should bring, by the rule's estimate."""
+    if finding.winnable_energy:
+        return f"about {finding.winnable_energy:.0%} less energy"
+    if finding.expected_gain and finding.winnable_time:
+        return f"about {finding.expected_gain:.1f}×, or {finding.winnable_time:.0%} of the call's time"
+    return ""
+
+
+def unevaluated(result: TestResult) -> list[str]:
+    return [f"{code_ranges(gap.codes)} not evaluated: {gap.reason}" for gap in result.not_evaluated]
 
 
 def wins(result: TestResult) -> list[Win]:
@@ -125,5 +131,6 @@ def gaps(result: TestResult, targets: Sequence[str]) -> Iterator[str]:
             yield f"{profile.name}: the roofline was {NOT_MEASURED}."
         if not profile.timeline:
             yield f"{profile.name}: the timeline was {NOT_MEASURED}."
+    yield from unevaluated(result)
     for win in wins(result):
         yield from gaps_in_proof(win)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_kernelpro.measure.launch_class import class_and_floor
 from pytest_kernelpro.model import Finding, Search, TestResult
 from pytest_kernelpro.report import claims, terminal
 from pytest_kernelpro.wording import counted
@@ -77,8 +78,8 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
     yield _table(["Version", "Median", "Patch against it"], claims.timings(win))
     yield "### Diagnosis"
     profile = next((profile for profile in result.profiles if profile.name == search.kernel), None)
-    if profile and (roof := profile.roofline) and profile.median_us:
-        yield f"It was {escape(roof.bottleneck)}, at {roof.floor_us / profile.median_us:.1%} of its roofline."
+    if profile and (placed := class_and_floor(profile)) and profile.median_us:
+        yield f"It was {escape(placed[0])}, at {placed[1] / profile.median_us:.1%} of its roofline."
     yield from map(_finding, result.findings[:5])
     if not result.findings:
         yield "No rule fired; the gain was found by trying candidates."
@@ -118,6 +119,7 @@ def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str]) -> It
             if (win := search.win)
         ],
         "Not fully checked": [f"{r.id}: {reason}" for r in results for reason in r.reasons],
+        "Rules not evaluated": [text for r in results if r.profiles for text in claims.unevaluated(r)],
         "Improved": [f"{r.id}: {text}" for r in results for text in r.improvements],
         "Advice and waived rules": [
             f"{f.code} {f.name}: {f.message}" + (f" (waived: {f.waived})" if f.waived else "")

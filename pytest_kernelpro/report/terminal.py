@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_kernelpro.model import Finding, Search, TestResult
+from pytest_kernelpro.report import claims
 from pytest_kernelpro.wording import counted, duration
 
 # Without -v, each list in the summary stops here. The report has all of it.
@@ -18,6 +19,7 @@ def finding_lines(finding: Finding) -> list[str]:
     lines += [f"  was  {finding.was}"] if finding.was else []
     lines += [f"  {'now' if finding.was else 'saw'}  {finding.now}"] if finding.now else []
     lines += [f"  note: {finding.note}"] if finding.note else []
+    lines += [f"  gain {prospect}"] if (prospect := claims.prospect(finding)) else []
     lines += [f"  help: {fix}" for fix in finding.help[: None if finding.blocks else 1]]
     if finding.waived:
         lines.append(f"  waived: {finding.waived}")
@@ -71,6 +73,8 @@ def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> It
         _grouped((f"improved: {text}", r.id) for r in results for text in r.improvements),
         _grouped((f"note: {text}", r.id) for r in results for text in r.notes),
         _grouped((f"{r.outcome.replace('-', ' ')}: {text}", r.id) for r in results for text in r.reasons),
+        # Of a test that only has the marker, nobody expects times or counters.
+        _grouped((text, r.id) for r in results if r.profiles for text in claims.unevaluated(r)),
         _grouped(
             (f"against the other commit: {c.verdict}, {duration(c.old_us)} -> {duration(c.new_us)}", r.id)
             for r in results

@@ -3,10 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_kernelpro.model import Candidate, Kernel, Profile, Span, TestResult
+from pytest_kernelpro.measure.launch_class import class_and_floor
+from pytest_kernelpro.model import Candidate, Kernel, Launch, Profile, Span, TestResult
 from pytest_kernelpro.report import claims
 
 _MOST_OPCODES = 12
+_UNITS = {
+    "dram_busy": "DRAM",
+    "l2_busy": "L2",
+    "l1_busy": "L1",
+    "tensor_busy": "tensor cores",
+    "fma_busy": "fp32 pipe",
+    "slow_pipe_busy": "a slower pipe",
+    "issue_busy": "issue",
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ def row(result: TestResult) -> Row:
     status = claims.status(result)
     speedup = max((win.comparison.speedup for win in claims.wins(result)), default=None)
     slowest = max(result.profiles, key=lambda profile: profile.median_us, default=None)
-    roof = slowest.roofline if slowest and slowest.median_us else None
+    floor = floor_us(slowest) if slowest and slowest.median_us else None
     names = [*(profile.name for profile in result.profiles), *(kernel.name for kernel in result.kernels)]
     return Row(
         result,
@@ -62,9 +72,20 @@ def row(result: TestResult) -> Row:
         kernels=list(dict.fromkeys([*names, *(call.name for call in result.calls)])),
         codes=list(dict.fromkeys([*result.blocked_by, *(finding.code for finding in result.findings)])),
         time_us=slowest.median_us if slowest else None,
-        roofline_share=roof.floor_us / slowest.median_us if slowest and roof else None,
+        roofline_share=floor / slowest.median_us if slowest and floor else None,
         speedup=speedup,
     )
+
+
+def floor_us(profile: Profile) -> float | None:
+    placed = class_and_floor(profile)
+    return placed[1] if placed else None
+
+
+def busiest_unit(launch: Launch) -> str:
+    shares = {name: float(launch.counters[metric]) for metric, name in _UNITS.items() if metric in launch.counters}
+    unit = max(shares, key=lambda name: shares[name], default="")
+    return unit and f"{unit}, {shares[unit]:.0%}"
 
 
 def mixes(result: TestResult) -> list[Mix]:

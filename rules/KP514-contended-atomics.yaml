@@ -1,0 +1,19 @@
+code: KP514
+name: contended-atomics
+severity: high
+classes: [latency-bound, memory-bound, mixed]
+cause: Many threads update the same few addresses, and L2 applies their atomics one at a time.
+fixes:
+  - reduce within the warp and the block first, and let one thread add the result
+  - for a histogram, keep a copy for each block in shared memory
+example: |
+  - atomicAdd(total, value);
+  + value = block_sum(value);
+  + if (threadIdx.x == 0) atomicAdd(total, value);
+shows: "DRAM at {dram_busy:.0%} of its peak"
+evidence: [atomics]
+supersedes: [KP502, KP503, KP507]
+advice:
+  when: atomic_busy > 0.25 and busiest < 0.5 and launch_us > 10
+  message: "{kernel} waits for atomics on a few addresses"
+  gain: headroom
