@@ -9,7 +9,7 @@ example: |
   - for (int tap = 0; tap < 64; tap++) total += row[i + tap];
   + float4 v = row4[i + tap];   // serves four outputs
 shows: "shared memory at {l1_busy:.0%} of its peak"
-evidence: [queue_stalls]
+evidence: [shared_passes]
 advice:
   when: l1_busy > 0.85 and shared_traffic > 0.6 and queue_stalls > 0.25 and tensor_busy < 0.6
   message: "{kernel} queues for shared memory {queue_stalls:.0%} of the time"
