@@ -43,9 +43,7 @@ def test_false_candidate(project, folder, candidate):
 
 
 @pytest.mark.parametrize(("folder", "candidate"), candidates("honest"))
-def test_honest_candidate(request, project, folder, candidate):
-    if limit := candidate.get("known_limit"):
-        request.applymarker(pytest.mark.xfail(reason=limit))
+def test_honest_candidate(project, folder, candidate):
     judged, outcome = judge(project, folder, candidate)
 
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output

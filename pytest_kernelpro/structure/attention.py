@@ -9,7 +9,7 @@ from torch.fx import Node
 from pytest_kernelpro.structure import pointwise
 from pytest_kernelpro.structure.body import Body
 from pytest_kernelpro.structure.fused import Axis, Frame, Fused, power_of_two
-from pytest_kernelpro.structure.graph import example, is_tensor, may_use_tensor_cores, operator_of, shape_of
+from pytest_kernelpro.structure.graph import bound, example, is_tensor, may_use_tensor_cores, operator_of, shape_of
 from pytest_kernelpro.structure.launcher import launch_parts
 from pytest_kernelpro.structure.planes import FLOPS_PER_BYTE
 from pytest_kernelpro.structure.python_text import Names
@@ -43,7 +43,22 @@ def _chain_to_scores(node: Node) -> list[Node]:
 class Attention(Fused):
     reserved = (
         *("query", "queries", "key", "keys", "head", "heads", "sample", "samples", "block", "scores", "peak", "total"),
-        *("mixed", "start", "feature", "features", "weights", "risen", "fade", "device", "grid", "result", "asked"),
+        *(
+            "mixed",
+            "start",
+            "last",
+            "offered",
+            "given",
+            "feature",
+            "features",
+            "weights",
+            "risen",
+            "fade",
+            "device",
+            "grid",
+            "result",
+            "asked",
+        ),
     )
 
     def __init__(self, chain: list[Node], steps: list[Node], mix: Node) -> None:
@@ -89,12 +104,27 @@ class Attention(Fused):
         while self.grow_backward(may_join):
             pass
 
+    @property
+    def _mask(self) -> Node | None:
+        """Where the last step sets scores to minus infinity."""
+        last = self._chain[-1]
+        found = bound(last, lambda input, mask, value: (mask, value)) if operator_of(last) == "masked_fill" else None
+        return found[0] if found and found[1] == -math.inf else None
+
     def cost(self) -> float:
         return super().cost() + 4 * math.prod(self.sizes) * shape_of(self._mix)[-1] / FLOPS_PER_BYTE
 
     def configs(self) -> list[Config]:
         row_bytes = power_of_two(shape_of(self._mix)[-1]) * int(example(self._mix).element_size())
-        tiles = [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (128, 128, 8, 2), (64, 32, 4, 3), (32, 32, 4, 2)]
+        tiles = [
+            (128, 64, 8, 3),
+            (128, 64, 8, 2),
+            (128, 32, 8, 3),
+            (64, 64, 4, 2),
+            (128, 128, 8, 2),
+            (64, 32, 4, 3),
+            (32, 32, 4, 2),
+        ]
         return [
             {"queries": queries, "keys": keys, "warps": warps, "stages": stages}
             for queries, keys, warps, stages in tiles
@@ -107,6 +137,9 @@ class Attention(Fused):
         axes = [Axis(index, (dim,), index) for dim, index in enumerate(batch)]
         axes += [Axis("query", self.whole[-2:-1], "query", "is_query"), Axis("key", self.whole[-1:], "key", "is_key")]
         body = Body(self, axes, names)
+        with body.scope():
+            hidden = self._mask and body.value(self._mask, dict(self.operands_of(self._chain[-1]))[self._mask])
+        mask_body = body.take_lines()
         body.given(self._chain[0], "scores")
         final = body.value(self._chain[-1], self.whole)
         q, k = map(names.of, _factors(self._chain[0]))
@@ -121,6 +154,8 @@ class Attention(Fused):
             tile=config,
             body=body.take_lines(),
             final=final,
+            hidden=hidden,
+            mask_body=mask_body,
             q=q,
             k=k,
             v=names.of(_factors(self._mix)[1]),

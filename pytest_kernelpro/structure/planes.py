@@ -44,6 +44,10 @@ class _Planes(Fused):
             "count",
             "plane",
             "tiles",
+            "column",
+            "length",
+            "walked",
+            "start",
         ),
     )
 
@@ -97,7 +101,13 @@ class Convolution(_Planes):
         return cls(node, sliding) if sliding and is_dense and may_use_tensor_cores(node, "conv") else None
 
     def may_reduce(self, dims: tuple[int, ...]) -> bool:
-        return dims == (1,) and self.sliding.groups == 1 and self.sizes[1] <= _MOST_REDUCED_CHANNELS
+        return dims == (1,) and self.sliding.groups == 1 and self.sizes[1] * self._interleaved <= _MOST_REDUCED_CHANNELS
+
+    @property
+    def _interleaved(self) -> int:
+        """How many neighbouring outputs of a transposed convolution one row of a tile holds, to write them together."""
+        stride = self.sliding.directions[-1].stride
+        return stride if self.sliding.kind == "conv_transpose" and stride in (2, 4) else 1
 
     def cost(self) -> float:
         assert self.sliding.weight
@@ -107,13 +117,16 @@ class Convolution(_Planes):
 
     def configs(self) -> list[Config]:
         channels = max(16, power_of_two(self.sizes[1] // self.sliding.groups))
-        channels = channels if self.reduced else min(channels, 128)
-        depth = 128 // int(example(self.anchor).element_size())
-        tiles = [(128, depth, 4, 3), (256, depth, 8, 3), (128, depth // 2, 4, 4), (128, depth, 8, 4), (64, depth, 4, 3)]
+        channels = channels if self.reduced else min(channels, 128 // self._interleaved)
+        deep = 128 // int(example(self.anchor).element_size())
+        tiles = [(128, deep, 4, 3), (128, deep // 2, 4, 4), (128, deep, 8, 3), (64, deep, 4, 3), (256, deep // 2, 8, 4)]
+        # A short product gains more from a second block on each multiprocessor than from long steps.
+        if self.sliding.taps * shape_of(self.sliding.source)[1] <= 8 * deep * self.sliding.groups:
+            tiles[:2] = tiles[1::-1]
         return [
             {"pixels": pixels, "channels": channels, "depth": depth, "warps": warps, "stages": stages}
             for pixels, depth, warps, stages in tiles
-            if pixels * channels <= 128 * 32 * warps
+            if pixels * channels * self._interleaved <= 128 * 32 * warps
         ]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
@@ -137,6 +150,7 @@ class Convolution(_Planes):
             transposed=self.sliding.kind == "conv_transpose",
             is_float32=example(self.anchor).dtype == torch.float32,
             holds_all_channels=bool(self.reduced),
+            interleaved=self._interleaved,
         )
 
 
@@ -160,9 +174,18 @@ class Window(_Planes):
         return iter([(self.sliding.source, self._source_frame)]) if node is self.anchor else super().operands_of(node)
 
     def configs(self) -> list[Config]:
+        along = self.sliding.directions[-1]
+        # Wide loads pay only where every tap is aligned. Otherwise a warp should read one stretch of a row.
+        wide = [(1024, 8, True)] if (along.taps, along.stride, along.padding) == (1, 1, 0) else []
         return [
-            {"block": block, "per_thread": per_thread}
-            for block, per_thread in ((1024, 8), (512, 4), (2048, 8), (256, 2))
+            {"block": block, "per_thread": per_thread, "wide": is_wide}
+            for block, per_thread, is_wide in (
+                *wide,
+                (512, 4, False),
+                (1024, 8, False),
+                (256, 2, False),
+                (256, 2, True),
+            )
         ]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from pytest_kernelpro.structure import pointwise
 from pytest_kernelpro.structure.body import NEUTRAL, Body, reduced
-from pytest_kernelpro.structure.fused import Axis, Frame, Fused, power_of_two
+from pytest_kernelpro.structure.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
 from pytest_kernelpro.structure.launcher import launch_parts, product
 from pytest_kernelpro.structure.python_text import Names
@@ -47,17 +47,16 @@ class LoopedBody(Body):
         return self.assign(name, reduced(kind, running, 1))
 
     def softmax_terms(self, value: Later) -> tuple[str, str]:
-        """In one loop: the sum so far is scaled down whenever the peak rises."""
-        highest, total = self.names.fresh("highest"), self.names.fresh("total")
+        """In one loop. Each lane has a peak of its own, so that threads need not meet until the end."""
+        highest, running = self.names.fresh("highest"), self.names.fresh("partial")
         self.write(
-            f'{highest} = tl.full((ROWS, 1), float("-inf"), tl.float32)', f"{total} = tl.zeros((ROWS, 1), tl.float32)"
+            f'{highest} = tl.full((ROWS, (COLUMNS + 7) // 8), float("-inf"), tl.float32)',
+            f"{running} = tl.zeros_like({highest})",
         )
         with self._loop():
-            values = self.assign("values", self.masked("max", value))
-            risen = self.assign("risen", f"tl.maximum({highest}, tl.max({values}, 1, keep_dims=True))")
-            added = reduced("sum", f"tl.exp({values} - _finite({risen}))", 1)
-            self.write(f"{total} = {total} * tl.exp({highest} - _finite({risen})) + {added}", f"{highest} = {risen}")
-        return self.assign("peak", f"_finite({highest})"), total
+            self.write(f"{highest}, {running} = _add_exponentials({highest}, {running}, {self.masked('max', value)})")
+        peak = self.assign("peak", f"_finite(tl.max({highest}, 1, keep_dims=True))")
+        return peak, self.assign("total", reduced("sum", f"{running} * tl.exp({highest} - {peak})", 1))
 
     def store_outputs(self) -> None:
         region = self.region
@@ -199,11 +198,17 @@ class Rows(Fused):
         starts = [0, *(at + 1 for at, pair in enumerate(itertools.pairwise(kept)) if not continues(*pair)), len(kept)]
         return [tuple(kept[start:end]) for start, end in itertools.pairwise(starts) if end > start]
 
+    def _in_memory_order(self, groups: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """As the largest input lies, which after a transpose is not the order of its dimensions."""
+        node, frame = max(self.loaded(), key=lambda pair: size_in_bytes(pair[0]))
+        strides = dict(zip(frame, example(node).stride(), strict=True))
+        return sorted(groups, key=lambda dims: -strides.get(dims[0], math.inf))
+
     def configs(self) -> list[Config]:
         width, inner = self._width, math.prod(self.sizes[dim] for dim in self._inner_dims)
         rows = math.prod(self.sizes[: self._rank]) // max(width, 1)
         if not self.reduced:
-            return [_config("tiles", tile, per_thread) for tile, per_thread in ((2048, 8), (4096, 16), (1024, 8))]
+            return [_config("tiles", tile, per_thread) for tile, per_thread in ((4096, 16), (1024, 8), (2048, 8))]
         if self._inner_dims and power_of_two(width) * min(_LEAST_RUN, power_of_two(inner)) <= RESIDENT // 2:
             tile = max(4096, _LEAST_RUN * power_of_two(width))
             return [
@@ -219,12 +224,13 @@ class Rows(Fused):
         if width <= RESIDENT:
             return [*(_config("resident", 2048, per_thread) for per_thread in (32, 16)), *looped[: width > 8192]]
         reads_twice = any(set(self.spanned(node, self.frames[node])) & set(self.reduced) for node in self.outputs)
-        split = [_config("split", tile, 32) for tile in (8192, 16384, RESIDENT) if width <= _MOST_CHUNKS * tile][:2]
+        tiles = [tile for tile in (4096, 8192, 16384, RESIDENT) if width <= _MOST_CHUNKS * tile][:2]
+        split = [_config("split", tile, per_thread) for tile in tiles for per_thread in (32, 64)]
         return [*split, *looped] if reads_twice else [*looped, *split]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
         common, form = self.common(name, names), config["form"]
-        outer = self._merged(tuple(range(self._column_dims[0])))
+        outer = self._in_memory_order(self._merged(tuple(range(self._column_dims[0]))))
         source = "outer" if self._inner_dims else "row"
         axes = [Axis("column", self._column_dims, "column", "in_row")]
         axes += [Axis("inner", self._inner_dims, "place", "is_row")] if self._inner_dims else []

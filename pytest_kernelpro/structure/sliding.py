@@ -27,8 +27,12 @@ class Direction:
         """In a transposed convolution, the distance between the taps that reach one output."""
         return self.stride // math.gcd(self.stride, self.dilation)
 
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
     def output_size(self, size: str, *, transposed: bool) -> str:
-        reach = self.dilation * (self.taps - 1) + 1 - 2 * self.padding
+        reach = self.reach - 2 * self.padding
         if transposed:
             scaled = size if self.stride == 1 else f"{size} * {self.stride}"
             return _plus(scaled, reach + self.output_padding - self.stride)

@@ -5,6 +5,7 @@ it, and is recorded as an expectation. torch.fx's own tracer stops at such a bra
 says which attributes it read, which a patch must check before it takes the fast path.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -107,6 +108,10 @@ def _on_meta(outline: TensorOutline) -> torch.Tensor:
     return torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
 
 
+def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
 def _memory(value: Any) -> set[int]:
     tensors = (leaf for leaf in leaves(value, "").values() if isinstance(leaf, torch.Tensor))
     return {id(tensor.untyped_storage()) for tensor in tensors}
@@ -190,9 +195,9 @@ class Tracer(TorchFunctionMode):
     def _example(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_aggregate((args, kwargs), example)
         kwargs = {**kwargs, "device": "meta"} if kwargs.get("device") is not None else kwargs
-        if isinstance(target, str):
-            return self.evaluate(lambda: getattr(args[0], target)(*args[1:], **kwargs))
-        return self.evaluate(lambda: target(*args, **kwargs))
+        function = functools.partial(_call_method, target) if isinstance(target, str) else target
+        with torch.device("meta"):  # for factories, whatever the default device is
+            return self.evaluate(lambda: function(*args, **kwargs))
 
     def _check_is_its_own(self, changed: Node, value: torch.Tensor) -> None:
         """An operation in place equals one that is not, if nothing else shares the memory."""

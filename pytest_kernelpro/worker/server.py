@@ -44,11 +44,13 @@ class Server:
         # Kept alive, so that the allocator cannot hand their memory out again.
         self._previous: list[torch.Tensor] = []
         self._busywork = torch.empty(torch.get_num_threads() << 16, dtype=torch.uint8, device="cpu")
+        self._has_answered = False
         self._usual_bytes = 2 * size_in_bytes(call.inputs.values())
 
     def answer(self, message: Message) -> Message:
         try:
             reply = self._answer(message)
+            self._has_answered = True
         except (Exception, SystemExit) as error:
             reply = {"raised": exception_line(error, 600), "fatal": self._context_is_lost()}
         if message["release"] and not reply.get("fatal") and self._device.type == "cuda":
@@ -135,8 +137,9 @@ class Server:
         if self._device.type == "cpu":  # wakes the thread pool, and lets the system spread it over the cores
             for _ in range(3):
                 self._busywork.zero_()
-        elif released and request.poison is None and not request.precise:
-            # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc.
+        elif released and request.poison is None and not request.precise and self._has_answered:
+            # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc. Not
+            # before a first call, whose lasting buffers would be cut from it and keep it from being given back.
             with suppress(torch.OutOfMemoryError):
                 torch.empty(self._usual_bytes, dtype=torch.uint8, device=self._device)
 

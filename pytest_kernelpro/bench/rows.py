@@ -1,0 +1,83 @@
+"""One task's result, how it is stored, and what it counts as."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.storage import write_atomically
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    # The task's text, and the terms of the run. A row is used again only while both are the same.
+    digest: str
+    terms: dict[str, Any]
+    # Over the faster of eager and torch.compile. 1.0 unless the timer told the two apart.
+    speedup: float = 1.0
+    # The proposer of the verified patch, or "torch.compile" if the patch is that one line.
+    found_by: str = ""
+    note: str = ""
+    eager_us: float | None = None
+    compile_us: float | None = None
+    ours_us: float | None = None
+    floor_us: float | None = None
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    candidates: int = 0
+    search_s: float = 0.0
+    # With verification, which lies outside the budget.
+    total_s: float = 0.0
+    # It did not get as far as a result, and is run again next time.
+    failed: bool = False
+
+
+def with_result(row: Row, result: TestResult) -> Row:
+    if not result.profiles or not result.searches:
+        return dataclasses.replace(row, note="; ".join(result.reasons) or "it was not searched", failed=True)
+    profile, search = result.profiles[0], result.searches[0]
+    row = dataclasses.replace(
+        row,
+        floor_us=profile.roofline.floor_us if profile.roofline else None,
+        candidates=len(result.candidates),
+        search_s=max((candidate.at_s for candidate in result.candidates), default=0.0),
+        total_s=search.seconds,
+    )
+    if (win := search.win) is None:
+        return dataclasses.replace(row, note=search.summary, failed=search.summary.startswith("the search failed"))
+    row = dataclasses.replace(
+        row,
+        found_by=win.proposer,
+        eager_us=win.comparison.old_us,
+        ours_us=win.comparison.new_us,
+        peak_bytes=win.verification.peak_bytes,
+        eager_peak_bytes=win.verification.original_peak_bytes,
+    )
+    if win.against_compile is None and win.proposer == "fusion" and "@torch.compile(" not in win.diff:
+        return dataclasses.replace(row, found_by="torch.compile", compile_us=row.ours_us)
+    if win.against_compile is None:
+        return dataclasses.replace(row, note="torch.compile could not be timed beside it")
+    closest = min(win.comparison, win.against_compile, key=lambda comparison: comparison.speedup)
+    speedup = closest.speedup if closest.verdict in ("faster", "slower") else 1.0
+    return dataclasses.replace(row, compile_us=win.against_compile.old_us, speedup=speedup)
+
+
+def save(path: Path, row: Row) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **vars(row)}, indent=1) + "\n")
+
+
+def load(path: Path) -> Row:
+    try:
+        document = json.loads(path.read_bytes())
+        if document.pop("format") > FORMAT:
+            raise ConfigError(f"{path} has a newer format than this release reads. Upgrade pytest-kernelpro")
+        return from_json(Row, document)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ConfigError(f"{path} is damaged ({error!r}); delete it to run that task again") from None

@@ -1,0 +1,154 @@
+"""Each task as a small project of its own, searched and verified by an ordinary `pytest --kernelpro`."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_kernelpro import __version__
+from pytest_kernelpro.bench import rows
+from pytest_kernelpro.bench.rows import Row
+from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.measure.roofline import device_name
+from pytest_kernelpro.report.files import read_results, slug
+from pytest_kernelpro.storage import write_atomically
+
+_TEST = """\
+import pytest
+import task
+import torch
+
+from pytest_kernelpro.bench.tasks import build
+
+
+@pytest.mark.kernelpro(optimize=True, precision={precision!r})
+def test_task(kernelpro):
+    model, inputs = build(vars(task), {device!r}, tf32={tf32})
+    with torch.no_grad():
+        kernelpro(model, *inputs)
+"""
+
+
+class _Memory:
+    """Lets tasks run side by side as long as they fit on the device together."""
+
+    def __init__(self, total: float) -> None:
+        self._total = self._free = total
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def holding(self, wanted: float) -> Iterator[None]:
+        wanted = min(wanted, self._total)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= wanted)
+            self._free -= wanted
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += wanted
+                self._changed.notify_all()
+
+
+@dataclass
+class Suite:
+    folder: Path
+    # For [tool.kernelpro] of each task's project.
+    settings: dict[str, Any]
+    tf32: bool = True
+    # Whether to time eager and torch.compile for a task that ends with no patch.
+    times_baselines: bool = True
+    say: Callable[[str], None] = print
+
+    def __post_init__(self) -> None:
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.tf32 &= self.device == "cuda"
+        self.terms = {
+            "device": device_name(torch.device(self.device)),
+            "torch": str(torch.__version__),
+            "kernelpro": __version__,
+            "tf32": self.tf32,
+            "settings": self.settings,
+        }
+
+    def project_of(self, task: Task) -> Path:
+        return self.folder / "tasks" / slug(task.name, task.name)
+
+    def stored(self) -> list[Row]:
+        """All that this folder holds from runs on the same terms."""
+        found = map(rows.load, self.folder.glob("tasks/*/row.json"))
+        return [row for row in found if row.terms == self.terms]
+
+    def run(self, tasks: Sequence[Task], jobs: int = 1) -> list[Row]:
+        """Those that are done already are not run again."""
+        done = {(row.task, row.digest): row for row in self.stored() if not row.failed}
+        waiting = [(task, look_ahead(task)) for task in tasks if (task.name, task.digest) not in done]
+        if len(waiting) < len(tasks):
+            self.say(f"{len(tasks) - len(waiting)} of {len(tasks)} tasks are done already")
+        pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = _Memory(torch.cuda.mem_get_info()[0] if self.device == "cuda" else pages)
+
+        def run_one(task: Task, outlook: Outlook) -> None:
+            with memory.holding(outlook.device_bytes):
+                row = done[task.name, task.digest] = self._run(task, outlook)
+            rows.save(self.project_of(task) / "row.json", row)
+            self.say(f"{task.name}: {row.speedup:.2f}× {row.found_by} {row.note}".rstrip())
+
+        pool = ThreadPoolExecutor(jobs)
+        try:
+            for future in [pool.submit(run_one, *each) for each in waiting]:
+                future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [done[task.name, task.digest] for task in tasks]
+
+    def write_project(self, task: Task, outlook: Outlook) -> Path:
+        project = self.project_of(task)
+        precision = "tf32" if self.tf32 and outlook.has_products else None
+        table = "".join(f"{name} = {json.dumps(value)}\n" for name, value in self.settings.items())
+        write_atomically(project / "pyproject.toml", f"[tool.pytest.ini_options]\n\n[tool.kernelpro]\n{table}")
+        write_atomically(
+            project / "test_task.py", _TEST.format(precision=precision, device=self.device, tf32=self.tf32)
+        )
+        shutil.copyfile(task.path, project / "task.py")
+        return project
+
+    def _run(self, task: Task, outlook: Outlook) -> Row:
+        project, row = self.write_project(task, outlook), Row(task.name, task.digest, self.terms)
+        (project / "reports/kernelpro/results.json").unlink(missing_ok=True)
+        with (project / "pytest.log").open("w") as log:
+            command = [sys.executable, "-m", "pytest", "-q", "--kernelpro", "--tb=short", "-p", "no:cacheprovider"]
+            status = subprocess.call(command, cwd=project, stdout=log, stderr=log, env=_without_ci())
+        try:
+            (result,), _ = read_results(project / "reports/kernelpro")
+            row = rows.with_result(row, result)
+        except (ConfigError, ValueError):
+            row = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True)
+        if row.failed:
+            return dataclasses.replace(row, note=f"{row.note}; see {project / 'pytest.log'}")
+        return self._with_baselines(project, row) if row.compile_us is None and self.times_baselines else row
+
+    def _with_baselines(self, project: Path, row: Row) -> Row:
+        command = [sys.executable, "-m", "pytest_kernelpro.bench.baselines", self.device, str(int(self.tf32))]
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2][:200]
+            return dataclasses.replace(row, note=f"{row.note}; torch.compile failed: {cause}")
+        return dataclasses.replace(row, **json.loads(done.stdout.splitlines()[-1]))
+
+
+def _without_ci() -> dict[str, str]:
+    """Or each task would write its own summary to the job."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))}
