@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -25,7 +27,9 @@ def cluster(project, *nodes):
         project.env["RAY_TMPDIR"] = folder
         pipe = subprocess.PIPE
         command = [sys.executable, __file__, json.dumps(nodes)]
-        with subprocess.Popen(command, cwd=folder, env=project.env, stdin=pipe, stdout=pipe, text=True) as process:
+        with subprocess.Popen(
+            command, cwd=folder, env=project.env, stdin=pipe, stdout=pipe, text=True, process_group=0
+        ) as process:
 
             def answer():
                 return next(line for line in process.stdout if line.startswith("> "))[2:].strip()
@@ -58,9 +62,13 @@ def main():
         for line in sys.stdin:
             ray.remove_node(nodes[int(line)], allow_graceful=False)
             print("> killed", flush=True)
+    except Exception:
+        traceback.print_exc()
     finally:
         for node in reversed(nodes):
             node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+        if os.getpgrp() == os.getpid():  # a killed node's agents would linger for a minute
+            os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

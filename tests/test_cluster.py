@@ -10,6 +10,7 @@ from pathlib import Path
 
 import loopback_ray
 import pytest
+import torch
 from test_search_runs import GOOD, processes_under, with_replies
 
 from pytest_kernelpro import __version__
@@ -33,7 +34,7 @@ def product(a, b):
 """
 
 
-def test_a_search_on_two_nodes_outlives_the_loss_of_one(project, tmp_path):
+def test_a_search_on_two_nodes_outlives_the_loss_of_one_and_with_none_runs_here(project, tmp_path):
     (seen := tmp_path / "seen").mkdir()
     project.copy("candidates/product").edit("test_kernel.py", "torch.rand(256, 2048)", "torch.rand(256, 2048) * SCALE")
     project.edit("test_kernel.py", "import torch\n", "import os, torch\nSCALE = 1 if 'NODE' in os.environ else 1000\n")
@@ -53,14 +54,20 @@ def test_a_search_on_two_nodes_outlives_the_loss_of_one(project, tmp_path):
             cluster.kill(1)
             output = run.communicate()[0]
         assert not processes_under(tmp_path / "first") + processes_under(tmp_path / "second")
+        (test,), patches = json.loads(project.read("reports/kernelpro/results.json"))["tests"], project.patches
 
-    (test,) = json.loads(project.read("reports/kernelpro/results.json"))["tests"]
+        shutil.rmtree(project.root / "reports")
+        project.edit("test_kernel.py", "SCALE = 1 if", "SCALE = 1 / 0 if")
+        refused = with_replies(project, ["def broken(\n"], settings).run("--kernelpro")
+
     assert sorted(candidate["outcome"] for candidate in test["candidates"]) == ["faster", "wrong", "wrong"], output
-    assert "3 candidates screened on 1 device" in output and "was lost" in output and project.patches
+    assert "3 candidates screened on 1 device" in output and "was lost" in output and patches
     (interrupted,) = seen.glob("second.*")
     total, file = interrupted.with_stem("first").read_text().split(" ", 1)
     assert float(total) > 1e8, "the inputs were the node's own, not those that were sent"
     assert Path(file).is_relative_to(tmp_path / "first") and not list(tmp_path.glob("first/kernelpro-*/project"))
+    assert "is not used: the test does not pass there: ZeroDivisionError" in refused.output
+    assert "the search ran here" in refused.output and len(refused.test["candidates"]) == 1
 
 
 def test_a_cluster_that_is_not_there_is_named():
@@ -107,12 +114,15 @@ def test_an_unlike_node_is_refused(project, changes, reason):
     station.close()
 
 
-def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(project, tmp_path, monkeypatch):
+def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(
+    project, tmp_path, monkeypatch, gpu_present
+):
     from triton.runtime.cache import FileCacheManager
 
     project.copy("matmul")
     diff = make_diff(project.root, {"matmul.py": project.read("matmul.py").replace("num_warps=4", "num_warps=2")})
-    sent = shipment_of(project, "test_matmul.py::test_matmul", sources=("matmul.py",), compile_for="sm_90")
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if gpu_present else "sm_90"
+    sent = shipment_of(project, "test_matmul.py::test_matmul", sources=("matmul.py",), compile_for=arch)
     shutil.rmtree(project.root)
 
     compiled = node.compile_ahead(sent, diff)
@@ -123,6 +133,10 @@ def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(p
     files = FileCacheManager(entry).get_group("matmul_kernel.json")
     assert json.loads(Path(files["matmul_kernel.json"]).read_text())["num_warps"] == 2
     assert Path(files["matmul_kernel.cubin"]).read_bytes().startswith(b"\x7fELF")
+    if gpu_present:  # a real launch compiles nothing more
+        project.copy("matmul").edit("matmul.py", "num_warps=4", "num_warps=2")
+        project.env["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+        assert project.run().status == 0 and list(triton_cache.collect(tmp_path / "cache")) == [entry]
 
 
 def test_a_project_travels_with_its_links_modes_and_large_files_but_not_its_secrets(project, tmp_path, monkeypatch):

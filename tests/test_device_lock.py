@@ -182,3 +182,36 @@ def test_the_workers_of_xdist_spread_over_the_gpus_of_one_model(monkeypatch, vis
     specs = list(map(execnet.XSpec, ["popen", "popen//env:CUDA_VISIBLE_DEVICES=9", "popen", "popen"]))
     Devices().pytest_xdist_setupnodes(specs)
     assert [spec.env.get("CUDA_VISIBLE_DEVICES") for spec in specs] == [orders[0], "9", *orders[1:]]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_xdist_no_call_is_timed_while_another_test_runs(project, gpu_present, device):
+    if device == "cpu" and gpu_present:
+        pytest.skip("with a GPU, tests hold its lock and not the CPU's")
+    source = f"""
+        import pathlib, time, pytest, torch
+
+        def wait_for(name):
+            while not pathlib.Path(name).exists():
+                time.sleep(0.01)
+
+        def test_busy():
+            pathlib.Path("busy").touch()
+            wait_for("called")
+            time.sleep(3)
+            pathlib.Path("busy").unlink()
+
+        def test_timed(kernelpro):
+            def kernel(x):
+                with open("called", "a") as calls:
+                    calls.write("busy " if pathlib.Path("busy").exists() else "quiet ")
+                return x + x
+
+            wait_for("busy")
+            kernelpro(kernel, torch.ones(8, device="{device}"))
+        """
+
+    outcome = project.write("test_both.py", source).run("--kernelpro", "-n", "2")
+
+    calls, timed = project.read("called").split(), len(outcome.test["profiles"][0]["samples_us"])
+    assert calls[0] == "busy" and calls.count("quiet") >= timed, outcome.output

@@ -224,3 +224,16 @@ def test_ask_and_tell(project, scratch):
 
     assert project.patches and "mend it and tell again" in output and len(prompts) == 3
     assert "# Mode: optimise" in prompts[2].read_text() and "return a @ b" in prompts[2].read_text()
+
+
+@pytest.mark.gpu
+def test_the_search_outlives_a_candidate_that_poisons_the_cuda_context(project, scratch):
+    project.edit("test_kernel.py", "2048), torch.rand(2048, 16)", "2048).cuda(), torch.rand(2048, 16).cuda()")
+    poison = "def product(a, b):\n    return a[a.long()[:, 0] + 10**9] @ b\n"
+    project.write("test_later.py", "import torch\ndef test_later(): assert torch.ones(2).cuda().sum() == 2")
+
+    outcome = with_replies(project, [poison, GOOD], "max_candidates = 2\nsanitizer = false").run("--kernelpro")
+
+    first, second = outcome.test["candidates"]
+    assert outcome.status == 0 and first["outcome"] == "crashed" and "CUDA error" in first["reason"], outcome.output
+    assert second["verified"] and not processes_under(scratch), outcome.output
