@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -15,14 +16,14 @@ ENVIRONMENT = {
     # Despite its name, this makes Ray use 127.0.0.1 on Linux too, and not look for its address by a route to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_worker_prestart": "0",
-    "RAY_AUTH_MODE": "disabled",
+    "RAY_AUTH_MODE": "token",
 }
 
 
 @contextmanager
 def cluster(project, *nodes):
     """Each node is Ray's arguments for it, and `env`. The first is the head, which the project's pytest joins."""
-    project.env |= ENVIRONMENT
+    project.env |= ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex()}
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # a short path, for its sockets
         project.env["RAY_TMPDIR"] = folder
         pipe = subprocess.PIPE
@@ -52,7 +53,7 @@ def main():
     # With the dashboard and usage statistics both off, Ray's API server still asks the clouds' metadata services.
     assert callable(Node.start_api_server)
     Node.start_api_server = lambda *_, **__: None
-    ray, nodes = Cluster(enable_token_auth=False), []
+    ray, nodes = Cluster(), []
     try:
         for arguments in json.loads(sys.argv[1]):
             os.environ.update(arguments.pop("env", {}))
