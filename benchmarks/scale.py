@@ -70,7 +70,10 @@ min_gain = 0.9
 
 def cost(folder: Path, flag: str) -> tuple[float, float]:
     """CPU seconds and peak MiB of one run."""
-    run = subprocess.Popen([*PYTEST, "--kernelpro-target=sm_90", flag], cwd=folder, stdout=subprocess.DEVNULL)
+    # In some runs glibc's heap does not reuse the tests' freed tensors, which would hide what the plugin itself keeps.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
+    command = [*PYTEST, "--kernelpro-target=sm_90", flag]
+    run = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(run.pid, 0)
     run.returncode = os.waitstatus_to_exitcode(status)
     if run.returncode:

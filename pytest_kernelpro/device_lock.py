@@ -5,6 +5,7 @@ A process holds one lock at a time, and lets go of it before it waits for anothe
 
 import contextlib
 import fcntl
+import functools
 import os
 import tempfile
 import threading
@@ -121,7 +122,14 @@ def name_of(device: "torch.device") -> str:
         return device.type
     import torch
 
-    return f"gpu-{torch.cuda.get_device_properties(device).uuid}"
+    return _gpu_name(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _gpu_name(index: int) -> str:
+    import torch
+
+    return f"gpu-{torch.cuda.get_device_properties(index).uuid}"
 
 
 @contextmanager

@@ -87,6 +87,8 @@ class Gate:
     def _compare_kernel(self, recorded: Recorded, builds: list[Kernel], result: GateResult) -> None:
         name, readings = builds[0].name, [build.reading for build in builds]
         result.compared += 1
+        if len(readings) == len(recorded.forms) == 1 and self._is_unchanged(name, recorded.forms[0], readings[0]):
+            return
         # Every recorded form must live on in some build. Unless builds were added, none may be worse than all forms.
         lost = [(form, readings) for form in recorded.forms]
         if len(builds) <= recorded.builds:
@@ -104,6 +106,10 @@ class Gate:
         if not findings:
             for reading in readings:
                 self._note_improvement(name, recorded.forms, reading, result)
+
+    def _is_unchanged(self, name: str, form: Form, reading: Reading) -> bool:
+        """The usual case, for which the rules need to run only once."""
+        return form.traits == reading.traits and not self._regressions(name, form, reading)
 
     def _could_win(self, name: str, form: Form) -> bool:
         """Another autotune winner is no regression while a configuration as good as the old one is still offered."""
@@ -128,7 +134,7 @@ class Gate:
             form = Form(baseline.calls[name])
             findings = self._regressions(call.name, form, call.reading)
             result.findings += findings
-            if not findings:
+            if not findings and form.traits != call.reading.traits:
                 self._note_improvement(call.name, [form], call.reading, result)
 
 

@@ -44,7 +44,8 @@ class Optimiser:
         assert record.profile
         calls = [call for call in check.calls if call.name == record.name]
         kernels = record.own_kernels(check.inspection.kernels) or check.inspection.kernels
-        diagnoses, raw = feedback_on(self._environment.rules, kernels, calls, record.metrics(), record.profile.roofline)
+        rules, profile = self._environment.rules, record.profile
+        diagnoses, raw = feedback_on(rules, kernels, calls, record.metrics(), profile.roofline, profile)
         original = Evaluation("not-faster", "the original", 1.0, diagnoses, raw)
         self._tree = Tree(original, greedy=self._settings.search == "greedy")
         self._notes: list[str] = []

@@ -61,6 +61,9 @@ class _Station:
         config.args[:] = [self._node_id]
         return (yield)
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        item.add_marker(pytest.mark.kernelpro(counters=False), append=False)  # the sender has read them
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         try:
