@@ -1,11 +1,13 @@
 """The tuner and the fusion proposer write patches. Triton's launches are captured here with no GPU."""
 
 import json
+import textwrap
 
 import pytest
 
-from pytest_kernelpro.model import Profile
+from pytest_kernelpro.model import Finding, Profile
 from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers.fixes import Fixes
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.triton_knobs import anatomy_of
@@ -104,3 +106,40 @@ def test_fusion_changes_nothing_else(tmp_path, source, line, patched):
     tree = Tree(Evaluation("not-faster", "", 1.0))
 
     assert apply_diff(tmp_path, fusion.begin(tree.root, tree)().diff) == {"k.py": patched}
+
+
+def fixed(project, name, *codes):
+    findings = tuple(Finding(code, "", "high", "", ()) for code in codes)
+    sources = {name: project.read(name)}
+    fixes = Fixes(
+        Problem(project.root, "k", sources, None, (), "sm_90", Profile("k", "H100", 1, ()), findings=findings)
+    )
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+    return apply_diff(project.root, fixes.begin(tree.root, tree)().diff)[name] if fixes.offers(tree.root) else None
+
+
+def test_the_fixes_of_rules_bring_a_triton_kernel_back_to_its_baseline(project):
+    assert project.copy("matmul").run(TARGET, "--kernelpro-update").status == 0
+    project.edit("matmul.py", "tl.dot(a, b, total)", "tl.dot(a.to(tl.float32), b.to(tl.float32), total)")
+    project.edit("matmul.py", "@triton.jit", '@triton.jit(do_not_specialize=["a_ptr", "b_ptr"])')
+    project.edit("matmul.py", "N, K, BM", "N, K: tl.int64, BM")
+    assert fixed(project, "matmul.py", "KP104") is None
+    assert "do_not_specialize" in fixed(project, "matmul.py", "KP103")
+
+    project.write("matmul.py", fixed(project, "matmul.py", "KP103", "KP105"))
+
+    outcome = project.run(TARGET, "--kernelpro-strict")
+    assert outcome.status == 0 and "K = tl.cast(K, tl.int64)" in project.read("matmul.py"), outcome.output
+
+
+def test_only_the_double_literals_of_float_device_code_are_changed(project):
+    source = """
+        __device__ double exact(double x) { return x * 0.1; }
+        __global__ void scale(float* x) {  // by 0.3 }
+            if (x) { x[0] = x[1] * 0.3# + .5e-3# - 2.# * 1e3# + 0.25f + v2.x; printf("1.5"); }
+        }
+        float on_the_host() { return 0.7; }
+    """
+    project.write("kernel.cu", source.replace("#", ""))
+
+    assert fixed(project, "kernel.cu", "KP109") == textwrap.dedent(source).replace("#", "f")

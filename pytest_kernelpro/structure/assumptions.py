@@ -116,7 +116,8 @@ class Assumptions:
     def _on_frame(self, frame: FrameType, event: str, _: Any) -> None:
         """The global constants that each function of the project names."""
         code = frame.f_code
-        if event != "call" or code.co_filename.startswith(_LIBRARIES) or self._tracer.is_evaluating:
+        is_library = code.co_filename.startswith(_LIBRARIES) or "-packages/" in code.co_filename
+        if event != "call" or self._tracer.is_evaluating or (is_library and frame.f_globals is not self._globals):
             return
         for name in sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}):
             value = frame.f_globals.get(name)

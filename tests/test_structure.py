@@ -1,0 +1,167 @@
+"""The fused kernels give PyTorch's results, and their patch steps aside for whatever it was not written for."""
+
+import json
+import runpy
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from structure_cases import CASES
+from torch import nn
+
+from pytest_kernelpro.capture.call import Call
+from pytest_kernelpro.capture.project import Project, code_of
+from pytest_kernelpro.errors import ProposerError
+from pytest_kernelpro.model import Profile
+from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.proposers.structure import Structure
+from pytest_kernelpro.search import loop
+from pytest_kernelpro.search.tree import Evaluation, Tree
+
+TF32 = ("attention", "residual", "convolution", "transposed")
+
+
+@pytest.fixture(scope="module")
+def seen():
+    program = Path(__file__).with_name("structure_cases.py")
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_kernels_give_pytorchs_results_on_the_traced_sizes_and_on_others(seen):
+    assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
+    bounds = {name: 2e-3 if any(word in name for word in TF32) else 2e-6 for name in CASES}
+    assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
+    assert [name for name in CASES if not all(seen[name]["launches"])] == ["mean-of-a-linear-layer"]
+    assert {name for name in CASES if len(seen[name]["regions"]) != 1} == {"rotary", "residual-block-in-training"}
+
+
+def structure_for(project, source, make, *inputs):
+    project.write("kernel.py", f"import torch\nfrom torch import nn\n\n{textwrap.dedent(source)}")
+    function = make(runpy.run_path(str(project.root / "kernel.py")))
+    with torch.no_grad():
+        outline = Call(function, inputs, {}, Project(project.root)).outline
+    definition, sources = ("kernel.py", code_of(function).co_firstlineno), {"kernel.py": project.read("kernel.py")}
+    profile = Profile("f", "H100", 1, ())
+    return Structure(Problem(project.root, "f", sources, definition, (), "sm_90", profile, outline=outline))
+
+
+def first_patch(project, structure):
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+    project.write("kernel.py", apply_diff(project.root, structure.begin(tree.root, tree)().diff)["kernel.py"])
+    return project.read("kernel.py")
+
+
+BLOCK = '''
+    SLOPE = 0.1
+
+    class Block(nn.Module):
+        def __init__(self, stride=1, gain=2.0, norm=False):
+            super().__init__()
+            self.convolve, self.gain = nn.Conv2d(4, 16, 3, stride), gain
+            if norm:
+                self.norm = nn.Tanh()
+
+        def forward(self, x, twice=False):
+            """Keeps its docstring."""
+            y = nn.functional.leaky_relu(self.convolve(x) * self.gain, SLOPE)
+            y = self.norm(y) if hasattr(self, "norm") else y
+            return y * 2 if twice or x.shape[0] > 8 else y
+'''
+
+
+def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
+    x = torch.randn(2, 4, 8, 8)
+    patched = first_patch(project, structure_for(project, BLOCK, lambda names: names["Block"](), x))
+    assert "kernelpro" not in patched and max(map(len, patched.splitlines())) <= 120
+    assert project.command("ruff", "check", "--isolated", "--select=F,E9", "kernel.py").returncode == 0
+    names = runpy.run_path(str(project.root / "kernel.py"))["Block"].forward.__globals__
+    block = names["Block"]
+    assert block.forward.__doc__ == "Keeps its docstring."
+    names |= {"_capability": lambda _: (9, 0), "_block_conv2d_mul_leaky_relu": lambda *_: "fused"}
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+    def is_fused(module, *inputs):
+        return isinstance(module(*inputs), str)
+
+    hooked = block()
+    hooked.convolve.register_forward_hook(lambda *_: None)
+    assert not is_fused(block(), x) and block()(x).requires_grad
+    with torch.no_grad():
+        assert is_fused(block(), x) and is_fused(block(), torch.randn(3, 4, 5, 9))
+        others = [(block(2), x), (block(gain=3.0), x), (block(norm=True), x), (hooked, x), (block(), x, True)]
+        others += [(block(), x[0]), (block().double(), x.double()), (block(), torch.randn(9, 4, 8, 8))]
+        assert not any(is_fused(*other) for other in others)
+        names["SLOPE"] = 0.2
+        assert not is_fused(block(), x)
+        names |= {"SLOPE": 0.1, "_capability": lambda _: (8, 0)}
+        assert not is_fused(block(), x)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return x.sin() * 2 if x.sum() > 0 else x", "depends on the values"),
+        ("x += 1; return x.sin() * 2", "in place"),
+        ("y = x * 2; row = y[0]; y.relu_(); return row.sin() * 2", "in place"),
+        ("y = x * 2; y[0] = 1; return y.sin()", "assigns into a tensor"),
+        ("return x.sin() * SETTINGS['gain']", "global variable SETTINGS"),
+        ("y = torch.rand_like(x) * x; return y.sin() if y.shape[0] > 1 else y", "drawn random numbers"),
+        ("return x @ x", "nothing to fuse"),
+        ("return x.sin() * 2\n\ntl = 3", "by the name tl"),
+    ],
+)
+def test_what_cannot_be_stood_for_is_declined_with_the_cause(project, body, cause):
+    source = f"SETTINGS = {{'gain': 2}}\n\ndef f(x):\n    {body}\n"
+    with pytest.raises(ProposerError, match=cause):
+        structure_for(project, source, lambda names: names["f"], torch.randn(8, 8))
+    assert "__getattribute__" not in vars(nn.Module) and sys.getprofile() is None
+
+
+def test_a_second_patch_to_one_file_shares_the_helpers(project):
+    source = "def f(x):\n    return x.relu() * 2\n\n\ndef g(x):\n    return x.relu().softmax(-1)\n"
+    once = first_patch(project, structure_for(project, source, lambda names: names["f"], torch.randn(8, 8)))
+    twice = first_patch(project, structure_for(project, once, lambda names: names["g"], torch.randn(8, 8)))
+
+    assert twice.count("def _maximum(") == twice.count("import triton\n") == 1
+    assert "def _fast_f(" in twice and "def _fast_g(" in twice
+
+
+def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(project):
+    structure = structure_for(project, BLOCK, lambda names: names["Block"](), torch.randn(2, 4, 8, 8))
+
+    def evaluate(proposal, _):
+        choices = list(proposal.state["choices"].values())
+        gain = (2 if proposal.state["libraries"] else 1.2) + (choices[0].get("tile") == 2048)
+        return Evaluation("faster", "", gain)
+
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+    loop.Search(tree, [structure], evaluate, loop.Budget(60, 30)).run()
+
+    best = tree.ranking()[0]
+    assert best.speedup == 3 and best.parent.speedup == 2 and "= torch.conv2d(x, self.convolve" in best.proposal.diff
+    assert not any(node.is_duplicate for node in tree.nodes)
+
+
+@pytest.mark.gpu
+def test_plain_pytorch_ends_with_a_verified_patch_that_beats_torch_compile(project):
+    project.copy("structure").write(
+        "test_layers.py",
+        """
+        import pytest, torch, layers
+
+        @pytest.mark.kernelpro(optimize=True, proposers="structure", max_candidates=2)
+        def test_depthwise(kernelpro):
+            chain = layers.Chain(torch.nn.Conv2d(32, 32, 3, groups=32), torch.nn.SiLU()).cuda()
+            with torch.no_grad():
+                assert kernelpro(chain, torch.randn(8, 32, 256, 256, device="cuda")).min() > -0.3
+        """,
+    )
+
+    outcome = project.run("--kernelpro")
+
+    assert outcome.test["searches"][0]["win"]["against_compile"]["verdict"] == "faster", outcome.output
