@@ -38,7 +38,7 @@ def labelled(n):
 
 
 def heads_first(n):
-    q, k, cos, sin = normal((2, 0, 3, 32), (2, 0, 2, 32), (1, 0, 32), (1, 0, 32))(n)
+    q, k, cos, sin = normal((2, 0, 32, 32), (2, 0, 2, 32), (1, 0, 32), (1, 0, 32))(n)
     return [q.transpose(1, 2), k.transpose(1, 2), cos, sin]
 
 

@@ -177,16 +177,9 @@ class Window(_Planes):
         along = self.sliding.directions[-1]
         # Wide loads pay only where every tap is aligned. Otherwise a warp should read one stretch of a row.
         wide = [(1024, 8, True)] if (along.taps, along.stride, along.padding) == (1, 1, 0) else []
-        return [
-            {"block": block, "per_thread": per_thread, "wide": is_wide}
-            for block, per_thread, is_wide in (
-                *wide,
-                (512, 4, False),
-                (1024, 8, False),
-                (256, 2, False),
-                (256, 2, True),
-            )
-        ]
+        narrow = [(1024, 8, False), (512, 4, False), (256, 2, False)]
+        ordered = (*wide, *(narrow if along.stride == 1 and self.sliding.taps <= 16 else narrow[::-1]))
+        return [{"block": block, "per_thread": per_thread, "wide": is_wide} for block, per_thread, is_wide in ordered]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
         common = self.common(name, names)

@@ -3,17 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch.fx import Node
 
 from pytest_kernelpro.structure import pointwise
-from pytest_kernelpro.structure.body import NEUTRAL, Body, reduced
+from pytest_kernelpro.structure.body import Body
 from pytest_kernelpro.structure.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
 from pytest_kernelpro.structure.launcher import launch_parts, product
+from pytest_kernelpro.structure.long_rows import LoopedBody, SplitBody
 from pytest_kernelpro.structure.python_text import Names
-from pytest_kernelpro.structure.reductions import Later, reduction_of
+from pytest_kernelpro.structure.reductions import reduction_of
 from pytest_kernelpro.structure.region import Config, Region, render
 
 # The most float32 values that one block keeps in its registers.
@@ -22,79 +22,6 @@ RESIDENT = 32768
 _LEAST_LONG_ROWS = 128
 _MOST_CHUNKS = 96
 _LEAST_RUN = 32
-
-
-class LoopedBody(Body):
-    """For rows too long for the registers: each statistic is a loop, and so is writing a result as long as the row."""
-
-    def _loop(self) -> Any:
-        return self.scope(
-            "for start in range(0, width, COLUMNS):",
-            "column = (start + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)",
-            "in_row = column < width",
-        )
-
-    def _running(self, name: str, kind: str) -> str:
-        running = self.names.fresh(name)
-        self.write(f"{running} = tl.full((ROWS, COLUMNS), {NEUTRAL[kind]}, tl.float32)")
-        return running
-
-    def reduce(self, kind: str, value: Later, name: str) -> str:
-        running = self._running("partial", kind)
-        with self._loop():
-            new = self.masked(kind, value)
-            self.write(f"{running} += {new}" if kind == "sum" else f"{running} = _{kind}imum({running}, {new})")
-        return self.assign(name, reduced(kind, running, 1))
-
-    def softmax_terms(self, value: Later) -> tuple[str, str]:
-        """In one loop. Each lane has a peak of its own, so that threads need not meet until the end."""
-        highest, running = self.names.fresh("highest"), self.names.fresh("partial")
-        self.write(
-            f'{highest} = tl.full((ROWS, (COLUMNS + 7) // 8), float("-inf"), tl.float32)',
-            f"{running} = tl.zeros_like({highest})",
-        )
-        with self._loop():
-            self.write(f"{highest}, {running} = _add_exponentials({highest}, {running}, {self.masked('max', value)})")
-        peak = self.assign("peak", f"_finite(tl.max({highest}, 1, keep_dims=True))")
-        return peak, self.assign("total", reduced("sum", f"{running} * tl.exp({highest} - {peak})", 1))
-
-    def store_outputs(self) -> None:
-        region = self.region
-        long = [node for node in region.outputs if set(region.spanned(node, region.frames[node])) & set(region.reduced)]
-        for node in region.outputs:
-            if node not in long:
-                self.store(node)
-        if long:
-            with self._loop():
-                for node in long:
-                    self.store(node)
-
-
-class SplitBody(Body):
-    """Several blocks each keep a chunk of one long row in registers, and share their statistics through memory."""
-
-    exchanges = 0
-
-    def _exchange(self, *values: str) -> list[str]:
-        stage, self.exchanges = self.exchanges, self.exchanges + 1
-        names = [self.names.fresh("parts") for _ in range(2)]
-        places = f"partials + (row * EXCHANGES + {stage}) * 2 * chunks, counters + 1 + row * EXCHANGES + {stage}"
-        self.write(f"{', '.join(names)} = _exchange({values[0]}, {values[-1]}, {places}, chunk, chunks, CHUNKS)")
-        return names
-
-    def reduce(self, kind: str, value: Later, name: str) -> str:
-        parts, _ = self._exchange(super().reduce(kind, value, "own"))
-        return self.assign(name, reduced(kind, f"tl.where(is_chunk, {parts}, {NEUTRAL[kind]})", None))
-
-    def softmax_terms(self, value: Later) -> tuple[str, str]:
-        values = self.assign("values", self.masked("max", value))
-        highest = self.assign("highest", f"tl.max({values}, 1, keep_dims=True)")
-        own = self.assign("own", reduced("sum", f"tl.exp({values} - _finite({highest}))", 1))
-        peaks, totals = self._exchange(highest, own)
-        peak = self.assign("peak", f'_finite(tl.max(tl.where(is_chunk, {peaks}, float("-inf"))))')
-        return peak, self.assign(
-            "total", reduced("sum", f"tl.where(is_chunk, {totals} * tl.exp({peaks} - {peak}), 0.0)", None)
-        )
 
 
 def _halves(node: Node) -> list[Node]:
@@ -228,15 +155,23 @@ class Rows(Fused):
         split = [_config("split", tile, per_thread) for tile in tiles for per_thread in (32, 64)]
         return [*split, *looped] if reads_twice else [*looped, *split]
 
-    def own_source(self, name: str, config: Config, names: Names) -> str:
-        common, form = self.common(name, names), config["form"]
+    def _levels(self) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+        """The dimensions that are not columns: those taken apart into indices, and those that a tile's rows walk."""
         outer = self._in_memory_order(self._merged(tuple(range(self._column_dims[0]))))
-        source = "outer" if self._inner_dims else "row"
+        if self.reduced or len(outer) < 2 or self._width > RESIDENT // _LEAST_RUN:
+            return outer, self._inner_dims
+        # With short rows, dividing for each would cost more than moving it, so a block keeps to the last level.
+        fills_a_block = self._width * math.prod(self.sizes[dim] for dim in outer[-1]) >= RESIDENT // _LEAST_RUN
+        return (outer[:-1], outer[-1]) if fills_a_block else (outer, ())
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        common, (outer, inner) = self.common(name, names), self._levels()
+        form = "resident" if inner and not self.reduced else config["form"]
         axes = [Axis("column", self._column_dims, "column", "in_row")]
-        axes += [Axis("inner", self._inner_dims, "place", "is_row")] if self._inner_dims else []
+        axes += [Axis("inner", inner, "place", "is_row")] if inner else []
         axes += [Axis("half", (self._rank,), "column % half", "in_row")] if self._has_halves else []
-        mask = "" if self._inner_dims or form == "split" else "is_row"
-        levels = [f"index{at}" if len(outer) > 1 else source for at in range(len(outer))]
+        levels = [f"index{at}" for at in range(len(outer))] if len(outer) != 1 else ["outer" if inner else "row"]
+        mask = "" if inner or form == "split" else "is_row"
         axes += [Axis(level, dims, level, mask) for level, dims in zip(levels, outer, strict=True)]
         body = {"looped": LoopedBody, "split": SplitBody}.get(form, Body)(self, axes, names, "width", "in_row")
         body.compute_and_store()
@@ -248,23 +183,21 @@ class Rows(Fused):
 
         halves = [f"{sizes[self._rank - 1]} == 2 * {sizes[self._rank]}"] if self._has_halves else []
         parts["guards"] = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"], *halves]
+        longest = {"resident": RESIDENT // (_LEAST_RUN if inner else 1), "split": _MOST_CHUNKS * config["tile"]}
         return render(
             "rows",
             **common,
             **parts,
-            **config,
+            **config | {"form": form},
             body=body.take_lines(),
             lead=next(iter(lead)),
             width=extent(self._column_dims),
             outer=extent(*outer),
-            inner=extent(self._inner_dims) if self._inner_dims else "",
+            inner=extent(inner) if inner else "",
             half=sizes[self._rank] if self._has_halves else "",
             levels=[extent(dims) for dims in outer] if len(outer) > 1 else [],
             exchanges=getattr(body, "exchanges", 0),
-            longest={
-                "resident": RESIDENT // (_LEAST_RUN if self._inner_dims else 1),
-                "split": _MOST_CHUNKS * config["tile"],
-            }.get(form),
+            longest=longest.get(form),
         )
 
     def _sizes_from_operands(self, body: Body) -> tuple[dict[int, str], dict[str, int]]:

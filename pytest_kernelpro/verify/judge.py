@@ -94,6 +94,7 @@ class Judge:
         if answer is None:
             if self._large:
                 gc.collect()  # an exception's frames can hold whole tensors
+                torch.cuda.empty_cache()  # or new inputs would be cut from a larger block, and pin all of it
             try:
                 answer = self.oracle.answer(variant.make())
             except Unusable as problem:
