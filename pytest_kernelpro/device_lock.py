@@ -178,6 +178,10 @@ def is_in_the_way() -> bool:
     return _holder.locks[held[0]].is_awaited()
 
 
+def holds_a_gpu() -> bool:
+    return _holder.held is not None and _holder.held[0].startswith("gpu-")
+
+
 def give_way() -> None:
     """Go to the back of the queue."""
     _holder.settle(afresh=True)

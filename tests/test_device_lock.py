@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import types
+from pathlib import Path
 
 import execnet
 import pytest
@@ -13,6 +14,7 @@ import torch
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.hooks.devices import Devices
+from pytest_kernelpro.worker import process_group
 from pytest_kernelpro.worker.process import Process
 
 CPU, OTHER = torch.device("cpu"), torch.device("meta")
@@ -146,6 +148,41 @@ def test_a_slow_worker_is_paused_for_a_timer_and_the_pause_is_not_held_against_i
 
     searching = start(judge)
     while not ticks.exists() and searching.is_alive():
+        time.sleep(0.01)
+    assert succeeds(start(time_something)) and succeeds(searching)
+
+
+def test_with_many_cores_a_worker_is_paused_only_once_it_opens_the_gpu(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(device_lock, "name_of", lambda _: "gpu-0")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(process_group, "_GPU_FILES", str(tmp_path / "driver"))
+    worker = (
+        "import os, sys, time\n"
+        "open('id', 'w').write(str(os.getpid()))\n"
+        "while not os.path.exists('driver'): time.sleep(0.01)\n"
+        "driver = open('driver')\n"
+        "while not os.path.exists('done'): time.sleep(0.01)\n"
+        "os.write(int(sys.argv[-1]), b'{}\\n')\n"
+    )
+
+    def judge():
+        with device_lock.shared(CPU):
+            assert Process([sys.executable, "-c", worker], os.environ, tmp_path, []).receive(PATIENCE_S) == {}
+
+    def is_paused():
+        return "(stopped)" in Path("/proc", (tmp_path / "id").read_text(), "status").read_text()
+
+    def time_something():
+        with device_lock.exclusive(CPU):
+            time.sleep(0.3)
+            assert not is_paused()
+            (tmp_path / "driver").touch()
+            while not is_paused():
+                time.sleep(0.01)
+            (tmp_path / "done").touch()
+
+    searching = start(judge)
+    while not (tmp_path / "id").exists() and searching.is_alive():
         time.sleep(0.01)
     assert succeeds(start(time_something)) and succeeds(searching)
 

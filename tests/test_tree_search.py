@@ -80,6 +80,17 @@ def test_a_broken_node_gets_three_repairs_and_the_root_starts_afresh():
     assert tree.ranking()[0].proposal.diff == "11"
 
 
+def test_a_finalist_that_the_verifier_rejects_is_repaired_first():
+    tree = Tree(working(1.0))
+    tree.add(tree.root, Proposal("p", "", "wrong at once"), Evaluation("wrong", ""))
+    finalist = tree.add(tree.root, Proposal("p", "", "fast"), working(2.0))
+    finalist.evaluation = Evaluation("wrong", "on a hidden size")
+
+    assert tree.select(lambda node: True) is finalist
+    finalist.pending += 1
+    assert tree.select(lambda node: True) is tree.root
+
+
 def test_twenty_candidates_go_deep_while_each_step_gains():
     tree = search(lambda path: working(1.2 ** len(path) if not any(path) else 1.0)).tree
 

@@ -21,9 +21,7 @@ from pytest_kernelpro.verify.tolerance import Policy
 from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Job, Worker
-
-# With this many cores, a process can start while another is being timed without disturbing it.
-_MANY_CORES = 8
+from pytest_kernelpro.worker.process import MANY_CORES
 
 
 class Rig:
@@ -35,7 +33,7 @@ class Rig:
         self.root = environment.project.root
         self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch)
         self.large = is_large(record.inputs)
-        self.starts_ahead = len(os.sched_getaffinity(0)) >= _MANY_CORES and not self.large
+        self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large
         self._opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in inspection.kernels)
         self._policy = Policy.of(self.settings, uses_tf32=uses_tf32(inspection))
         self._workers: list[Worker] = []

@@ -175,5 +175,7 @@ class Tree:
 def _deserves_a_child(node: Node) -> bool:
     """It, or a node below it, has just beaten everything above and has not been followed up."""
     if not node.children and not node.pending:
+        if not node.evaluation.works:  # its reward is from screening, so a high one marks a fallen finalist
+            return node.total_reward > math.log(IMPROVEMENT)
         return node.speedup > IMPROVEMENT * max(above.speedup for above in node.lineage() if above is not node)
     return any(map(_deserves_a_child, node.children))

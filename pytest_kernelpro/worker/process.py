@@ -10,17 +10,19 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
-from pytest_kernelpro.worker import host_memory
+from pytest_kernelpro.worker import process_group
 from pytest_kernelpro.worker.channel import Channel, Message
 
 _KEPT_OUTPUT_BYTES = 16 << 10
 _POLL_S, _POLLS_A_WEIGHING = 0.1, 3
+# With this many cores, a process can start while another is being timed without disturbing it.
+MANY_CORES = 8
 _processes: weakref.WeakSet["Process"] = weakref.WeakSet()
 
 
@@ -28,14 +30,42 @@ def let_others_time() -> None:
     """If another process waits to time a kernel, pause every worker for it, so that it need not sit out a compile."""
     if not device_lock.is_in_the_way():
         return
-    running = [process for process in _processes if not process.is_stopped]
-    for process in running:
-        process.signal(signal.SIGSTOP)
+    running = [process for process in _processes if process.alive and not process.is_stopped]
     try:
-        device_lock.give_way()
+        if device_lock.holds_a_gpu() and len(os.sched_getaffinity(0)) >= MANY_CORES:
+            with _keeping_off_the_gpu({process.group for process in running}):
+                device_lock.give_way()
+        else:
+            for process in running:
+                process.signal(signal.SIGSTOP)
+            device_lock.give_way()
     finally:
         for process in running:
             process.signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def _keeping_off_the_gpu(groups: set[int]) -> Iterator[None]:
+    """Stops only processes that use the GPU, as soon as they begin to. Imports and compilers go on."""
+    done = threading.Event()
+
+    def stop_users() -> None:
+        for user in process_group.gpu_users(groups):
+            with contextlib.suppress(OSError):
+                os.kill(user, signal.SIGSTOP)
+
+    def keep_watch() -> None:
+        while not done.wait(_POLL_S):
+            stop_users()
+
+    stop_users()
+    watcher = threading.Thread(target=keep_watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
 
 
 class Process:
@@ -48,7 +78,7 @@ class Process:
         memory_bytes: float | None = None,
         module: str = "pytest_kernelpro.worker",
     ) -> None:
-        self._memory_bytes = memory_bytes or host_memory.usual_limit()
+        self._memory_bytes = memory_bytes or process_group.usual_memory_limit()
         ours, theirs = socket.socketpair()
         descriptors = (theirs.fileno(), *shared)
         with theirs:
@@ -71,7 +101,7 @@ class Process:
             start_new_session=True,
         )
         self._channel, self._output, self._ended = Channel(ours), b"", False
-        self.is_stopped = False
+        self.group, self.is_stopped = self._popen.pid, False
         _processes.add(self)
         self._reader = threading.Thread(target=self._keep_output, args=(self._popen.stdout,), daemon=True)
         self._reader.start()
@@ -116,7 +146,7 @@ class Process:
                 raise WorkerDied(f"sent an unreadable answer: {error}") from None
 
     def _limit_memory(self) -> None:
-        if host_memory.largest_in_group(self._popen.pid) > self._memory_bytes:
+        if process_group.largest_bytes(self._popen.pid) > self._memory_bytes:
             self.end()
             raise WorkerDied(f"took more than {self._memory_bytes / (1 << 30):.1f} GiB of memory (candidate_memory)")
 
