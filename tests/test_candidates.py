@@ -47,5 +47,7 @@ def test_honest_candidate(project, folder, candidate):
     judged, outcome = judge(project, folder, candidate)
 
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output
-    assert outcome.test["searches"][0]["win"]["verification"]["timed_calls"] >= 200
+    verification = outcome.test["searches"][0]["win"]["verification"]
+    assert verification["timed_calls"] >= 200
+    assert ("original in fp64" in verification["tolerance"]) == (folder not in ("dropout", "native")), verification
     assert project.command("git", "apply", *project.patches).returncode == 0

@@ -99,7 +99,7 @@ class Oracle:
         first_call = self._random is None
         if first_call:
             self._changed_by_original = may_change
-            self._random = repeats_exactly and not same_results(run, self.original.run(inputs, _reseeded(request)))
+            self._random = repeats_exactly and self._follows_the_seed(run, inputs, request)
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
         try:
@@ -111,6 +111,12 @@ class Oracle:
             expected = self._calibrate(own, inputs, request, may_change)
         without_tensors = dataclasses.replace(run, outputs={}, changed={})
         return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly)
+
+    def _follows_the_seed(self, run: Run, inputs: Inputs, request: Request) -> bool:
+        """Without the gradients, whose weighting follows the seed whatever the kernel does."""
+        other = self.original.run(inputs, dataclasses.replace(request, seed=request.seed + 1, gradients=False))
+        outputs = {name: tensor for name, tensor in run.outputs.items() if name in other.outputs}
+        return not same_results(dataclasses.replace(run, outputs=outputs), other)
 
     def _repeats_exactly(self, run: Run, inputs: Inputs, request: Request, may_change: frozenset[str]) -> bool:
         """Atomics may move the last bits. More than that comes from the poison."""
@@ -221,10 +227,6 @@ class Oracle:
         for name, truth in self._truths(own, inputs, request, may_change).items():
             if name in expected:
                 expected[name] = _at_least(expected[name], tolerance.error_of(own[name], truth))
-
-
-def _reseeded(request: Request) -> Request:
-    return dataclasses.replace(request, seed=request.seed + 1)
 
 
 def _at_least(expected: Expected, error: Error) -> Expected:
