@@ -25,7 +25,7 @@ import replay  # noqa: E402
 # By recording: its tests, and whether ncu gives its own advice in the same run.
 RUNS = {
     "faulty": ("(test_faulty or test_fresh) and not KP2 and not KP4", True),
-    "sound": ("(test_cured or test_healthy) and not KP2 and not KP4", False),
+    "sound": ("(test_cured or test_healthy or test_unseen_cure) and not KP2 and not KP4", False),
     "cpu": ("KP2 or KP4", False),
 }
 # Model-labelled, and meant to be generous: the words in which ncu's advice would name each planted cause.

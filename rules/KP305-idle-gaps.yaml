@@ -10,6 +10,6 @@ example: |
   + y.mul_(CORRECTION)
 shows: "{duration(host_gap_us)} idle of {duration(timeline_us)}"
 advice:
-  when: host_gap_us > 50 and host_gap_us > 0.1 * timeline_us
+  when: host_gap_us > 100 and host_gap_us > 0.1 * timeline_us
   message: "{kernel} leaves the GPU idle for {host_gap_us / timeline_us:.0%} of its time"
   gain: timeline_us / (timeline_us - host_gap_us)

@@ -13,6 +13,6 @@ example: |2
 shows: "{barriers:.0f} barriers for {shared_accesses:.0f} accesses of shared memory"
 evidence: [barrier_instructions]
 advice:
-  when: headroom < 1.15 and barriers > 2 * shared_accesses and tensor_busy < 0.05 and barrier_energy > 0.01
+  when: headroom < 1.15 and barriers > 2 * shared_accesses and tensor_busy < 0.05 and 32 * barriers > 0.1 * instructions
   message: "{kernel} spends energy on barriers that order nothing"
   energy: barrier_energy

@@ -19,6 +19,7 @@ _HOST_CALLS: dict[SpanKind, str] = {
     "sync": r"cu(da)?(Ctx|Device|Stream|Event)Synchronize|cu(da)?Memcpy(DtoH|HtoD)?",
     "allocation": r"cuda(Malloc|Free)(Host|Managed)?|cudaHostAlloc|cuMem(Alloc|Free|HostAlloc|Create|Release)(Host)?",
 }
+_MARK = "spin_kernel"
 _FORCED_FLUSH = 1
 _BUFFER_BYTES = 1 << 20
 _Size = ctypes.POINTER(ctypes.c_size_t)
@@ -88,8 +89,13 @@ _CALLBACKS = (
 )
 
 
-def activities(library: ctypes.CDLL, run: Callable[[], Any]) -> list[Activity]:
-    """Kernels, copies, and the host's waits and allocations; empty if CUPTI will not record."""
+def activities(
+    library: ctypes.CDLL, run: Callable[[], Any], warm_up: Callable[[], Any] | None = None
+) -> list[Activity]:
+    """Kernels, copies, and the host's waits and allocations; empty if CUPTI will not record.
+
+    CUPTI slows each kernel's first launch down, which would read as a gap. `warm_up` is recorded, and then left out.
+    """
     torch.cuda.synchronize()
     _filled.clear()
     if library.cuptiActivityRegisterCallbacks(*_CALLBACKS) or library.cuptiActivityEnable(_CONCURRENT_KERNEL):
@@ -97,8 +103,10 @@ def activities(library: ctypes.CDLL, run: Callable[[], Any]) -> list[Activity]:
     try:
         for kind in (_MEMCPY, _MEMSET):
             library.cuptiActivityEnable(kind)
-        # The first recorded launch and call set CUPTI's buffers up, which would read as the host being slow.
-        hold_stream(1)
+        if warm_up:
+            warm_up()
+        torch.cuda.synchronize()
+        hold_stream(1)  # marks the end of the warm-up on the GPU's own clock
         torch.cuda.synchronize()
         for kind in _CALLBACK_DOMAINS:
             library.cuptiActivityEnable(kind)
@@ -120,8 +128,12 @@ def activities(library: ctypes.CDLL, run: Callable[[], Any]) -> list[Activity]:
         while library.cuptiActivityGetNextRecord(buffer, ctypes.c_size_t(used), ctypes.byref(record)) == 0:
             if record.value and (activity := _read(library, record.value)) and activity.end_ns:
                 found.append(activity)
-    warm_up = min((each for each in found if each.kind == "launch"), key=lambda each: each.start_ns, default=None)
-    return [each for each in found if each is not warm_up]
+    marks = sorted(each.start_ns for each in found if _MARK in each.name)
+    if not marks:
+        return []
+    # A call that spins by itself does so as often in its warm-up.
+    began_ns = marks[len(marks) // 2 if warm_up else 0]
+    return [each for each in found if each.start_ns > began_ns or each.kind in _HOST_CALLS]
 
 
 def _read(library: ctypes.CDLL, address: int) -> Activity | None:

@@ -65,7 +65,7 @@ class Runner:
             lines.append(f"kernelpro: the sources of kernels marked optimize=True are sent to {model}")
         return lines
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that the line of dots is finished first
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
         outcome = yield
         late = [json.dumps(dataclasses.asdict(result)) for result in self._late_results()]

@@ -116,7 +116,7 @@ _DERIVED: dict[str, Callable[[Values], float | str]] = {
     "conflict_energy": _conflict_energy,
     "spill_energy": lambda v: _energy_share(v, _PJ_A_LOCAL_SECTOR * v["local_sectors"]),
     "sector_energy": lambda v: _energy_share(v, _PJ_A_WASTED_SECTOR * (v["sectors"] - v["ideal_sectors"])),
-    "barrier_energy": lambda v: _energy_share(v, _PJ_AN_INSTRUCTION * 32 * v["barrier_instructions"]),
+    "barrier_energy": lambda v: _energy_share(v, _PJ_AN_INSTRUCTION * v["barrier_instructions"]),
     "division_energy": lambda v: _energy_share(v, _PJ_AN_INSTRUCTION * v["division_instructions"]),
 }
 _SUMS_OVER_THE_CODE = (

@@ -58,7 +58,7 @@ def _placed(launch: Launch, roof: Roofline | None) -> Launch:
 
 def _cross_checked(by_intensity: Bottleneck | None, busy: Mapping[str, float]) -> Bottleneck:
     """The intensity says what should limit the kernel, and the counters what does. Where they differ, it is mixed."""
-    is_matrix_code = by_intensity is not None or busy["tensor"] > 0
+    is_matrix_code = by_intensity is not None or busy["tensor"] > 0.01  # constants are moved through that pipe too
     math = max(busy["tensor"], busy["fma"], busy["slow_pipe"])
     if by_intensity is None:
         by_intensity = "compute-bound" if math > 1.5 * busy["dram"] else "mixed"

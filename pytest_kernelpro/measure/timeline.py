@@ -15,13 +15,17 @@ MAX_SPANS = 200
 
 
 def timeline(
-    run: Callable[[], Any], device: torch.device, tracer: cupti.Tracer | None, most: int | None = MAX_SPANS
+    run: Callable[[], Any],
+    device: torch.device,
+    tracer: cupti.Tracer | None,
+    most: int | None = MAX_SPANS,
+    warm_up: Callable[[], Any] | None = None,
 ) -> tuple[Span, ...]:
     """Empty on a GPU while another profiler holds CUPTI."""
     if device.type == "cpu":
         events = [Activity("launch", *times) for times in _operator_times(run)]
     else:
-        events = activities(tracer.library, run) if tracer and tracer.subscribed else []
+        events = activities(tracer.library, run, warm_up) if tracer and tracer.subscribed else []
     events.sort(key=lambda event: (event.start_ns, -event.end_ns))
     spans: list[Span] = []
     host_is_busy_until = 0

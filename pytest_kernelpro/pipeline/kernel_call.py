@@ -77,8 +77,7 @@ class KernelCall:
         working = copied(self.inputs)
 
         def one_time() -> float:
-            for name in changed:
-                write(working[name].detach(), self.inputs[name].detach())
+            self._put_back(working, changed)
             with self.call.using(working) as (args, kwargs):
                 return time_us(lambda: self.call.function(*args, **kwargs), self.device)
 
@@ -87,12 +86,30 @@ class KernelCall:
             self.samples_us = sample_times(one_time, _PROFILE_SECONDS)
         self.rewritten_bytes = size_in_bytes(self.inputs[name] for name in changed)
 
-    def trace(self, tracer: cupti.Tracer | None) -> None:
+    def trace(self, tracer: cupti.Tracer | None, changed: Sequence[str]) -> None:
         """Of a short call on a GPU the middle one of three timelines, since one hiccup of the host reads as a gap."""
-        is_short = self.device.type == "cuda" and max(self.samples_us) < _PROFILE_SECONDS * 1e6
+        if self.device.type == "cpu" or min(self.samples_us) > _PROFILE_SECONDS * 1e6:
+            with device_lock.exclusive(self.device):
+                self.timeline = self.repeat(lambda run: timeline(run, self.device, tracer, None))
+            return
+        working = copied(self.inputs)
+
+        def run() -> None:
+            with self.call.using(working) as (args, kwargs):
+                self.call.function(*args, **kwargs)
+
+        def warm_up() -> None:
+            self._put_back(working, changed)
+            run()
+            self._put_back(working, changed)
+
         with device_lock.exclusive(self.device):
-            taken = [self.repeat(lambda run: timeline(run, self.device, tracer, None)) for _ in range(1 + 2 * is_short)]
-        self.timeline = sorted(taken, key=length_us)[len(taken) // 2]
+            taken = [timeline(run, self.device, tracer, None, warm_up) for _ in range(3)]
+        self.timeline = sorted(taken, key=length_us)[1]
+
+    def _put_back(self, working: Inputs, changed: Sequence[str]) -> None:
+        for name in changed:
+            write(working[name].detach(), self.inputs[name].detach())
 
     def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         return [kernel for kernel in kernels if kernel.name in self.kernel_names]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -199,7 +199,8 @@ class Watch:
             if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
                 record.work.matrix_flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
             record.time(changed)
-            record.trace(self.environment.tracer)
+            with suppress(RuntimeError):  # a timeline only advises, so the lack of one is no gap in the gate
+                record.trace(self.environment.tracer, changed)
         except Exception as error:  # the test's own call went well, so this must not fail it
             self.recorder.gaps.append(
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"

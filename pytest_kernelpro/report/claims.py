@@ -38,7 +38,7 @@ def interval(comparison: Comparison) -> str:
 def prospect(finding: Finding) -> str:
     """What mending it should bring, by the rule's estimate."""
     if finding.winnable_energy:
-        return f"about {finding.winnable_energy:.0%} less energy"
+        return f"about {finding.winnable_energy:.{0 if finding.winnable_energy >= 0.01 else 1}%} less energy"
     if finding.expected_gain and finding.winnable_time:
         return f"about {finding.expected_gain:.1f}×, or {finding.winnable_time:.0%} of the call's time"
     return ""
