@@ -74,15 +74,14 @@ def measure(code: str, case, energy: bool) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("codes", nargs="*", help="beginnings of the cases' names; all by default")
-    parser.add_argument("--module", default="cases", choices=("cases", "fresh"))
-    parser.add_argument("--no-energy", action="store_true")
     arguments = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures/diagnosis"))
+    torch.set_num_threads(1)
     rows = {}
-    for code, case in importlib.import_module(arguments.module).CASES.items():
+    for code, case in (importlib.import_module("cases").CASES | importlib.import_module("fresh").CASES).items():
         if code.startswith(tuple(arguments.codes) or ""):
             try:
-                rows[code] = measure(code, case, code.startswith("KP6") and not arguments.no_energy)
+                rows[code] = measure(code, case, code.startswith("KP6"))
             except Exception as error:  # one broken case must not lose the others' figures
                 rows[code] = {"error": repr(error)}
     print(json.dumps(rows, indent=1))

@@ -79,6 +79,7 @@ class Runner:
     def _late_results(self) -> list[TestResult]:
         """Counters come first, so that a search that has waited starts from them."""
         if self._counted:
+            self._end_line()
             self._counting.run()
         late = self._counted | {result.id: result for result in self._searches.run_waiting()}
         return [self._counting.completed(late[name]) if name in self._counted else late[name] for name in late]
@@ -110,6 +111,12 @@ class Runner:
             self._line_is_live = True
         elif reporter:
             reporter.write_line(text)
+
+    def _end_line(self) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.ensure_newline()
+            if self._config.get_terminal_writer().width_of_current_line:  # under -q pytest leaves it open
+                reporter.line("")
 
     def _clear_live_line(self) -> None:
         if self._line_is_live and (reporter := self._config.pluginmanager.get_plugin("terminalreporter")):

@@ -16,7 +16,8 @@ from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.measure.ncu_output import INSTRUCTION_COLUMNS, LAUNCH_METRICS
 
-OLDEST = (2023, 1)
+# 2023.1 cannot read a section with SourceMetrics.
+OLDEST = (2024, 1)
 _SECTION = "kernelpro"
 _GET_IT = "install Nsight Compute, which comes with the CUDA toolkit, or set KERNELPRO_NCU to its ncu"
 _NO_CONFIG = ("--config-file", "off")
