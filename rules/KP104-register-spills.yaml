@@ -11,7 +11,7 @@ fixes:
 example: |
   - kernel[grid](..., BM=256, BN=256, num_warps=4)   # 512 accumulators a thread
   + kernel[grid](..., BM=128, BN=256, num_warps=8)
-shows: "{'no' if spills == 'none' else spills} spills"
+shows: "{spills if spills != 'none' else 'some' if first(local_traffic, 0) else 'no'} spills"
 evidence: [spills, local_sectors]
 supersedes: [KP108, KP501, KP502, KP509, KP510, KP511]
 advice:

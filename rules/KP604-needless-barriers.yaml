@@ -6,9 +6,8 @@ cause: >
   costs no time, but it does cost energy.
 fixes:
   - remove each barrier that does not stand between a write and another thread's read
-example: |2
-    v = x[i];
-  - __syncthreads();
+example: |
+  - __syncthreads();   // no thread reads what another wrote
     y[i] = 2 * v;
 shows: "{barriers:.0f} barriers for {shared_accesses:.0f} accesses of shared memory"
 evidence: [barrier_instructions]

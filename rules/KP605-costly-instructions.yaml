@@ -5,7 +5,7 @@ cause: >
   An exactly rounded division, reciprocal or root takes about ten instructions where the fast one takes two, and an
   integer division twenty. The kernel is at its roofline, so this costs no time, but it does cost energy.
 fixes:
-  - use __fdividef, rsqrtf or tanh.approx where two units in the last place are enough
+  - use __fdividef or rsqrtf where an error of two units in the last place is enough
   - divide integers by constants, or by a multiplier that the host works out
 example: |
   - y = x / (1 + expf(-x));

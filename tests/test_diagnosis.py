@@ -4,19 +4,24 @@ import dataclasses
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.diagnose import manual
 from pytest_kernelpro.diagnose.expression import Expression
 from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.keys import GATE_ONLY, WORKER_VARIABLE
 from pytest_kernelpro.measure.gaps import launches_of, timeline_metrics
 from pytest_kernelpro.measure.hot_lines import TOPICS
 from pytest_kernelpro.metrics import COUNTERS, NAMES, TIMELINE
 from pytest_kernelpro.model import Span
 from pytest_kernelpro.pipeline.diagnosis import diagnosed, why_not_counted
 from pytest_kernelpro.pipeline.feedback import feedback_on
+from pytest_kernelpro.pipeline.watch import Watch
 from pytest_kernelpro.report import terminal
 from pytest_kernelpro.report.files import read_results, write_report
 from pytest_kernelpro.settings import Settings
@@ -189,8 +194,8 @@ def test_each_idle_microsecond_has_one_cause():
     ]
 
     assert timeline_metrics(spans) == {
-        **{"timeline_us": 500, "busy_us": 250, "transfer_us": 30, "transfer_bytes": 64, "device_operations": 5},
-        **{"launch_gap_us": 35, "sync_gap_us": 40, "allocation_us": 100, "host_gap_us": 75, "allocations": 1},
+        "timeline_us": 500, "busy_us": 250, "transfer_us": 30, "transfer_bytes": 64, "device_operations": 5,
+        "launch_gap_us": 35, "sync_gap_us": 40, "allocation_us": 100, "host_gap_us": 75, "allocations": 1,
     }
     assert [(each.name, each.count, each.share) for each in launches_of(spans)] == [("a", 3, 0.42), ("b", 1, 0.12)]
 
@@ -229,3 +234,15 @@ def test_cpu_faults_are_found_in_a_real_run_that_selects_their_rules(project):
     assert found["faulty[KP201]"] == ["KP201"] and found["faulty[KP204]"] == ["KP204"]
     assert found["cured[KP201+KP204]"] == found["cured[KP203]"] == []
     assert all(test["profiles"][0]["roofline"]["floor_us"] > 0 for test in outcome.tests)
+
+
+@pytest.mark.parametrize(("worker", "spans"), [("", ["neg"]), (GATE_ONLY, [])])
+def test_a_searchs_gate_takes_no_timeline(tmp_path, monkeypatch, worker, spans):
+    monkeypatch.setenv(WORKER_VARIABLE, worker)
+    environment = SimpleNamespace(project=Project(tmp_path), gpu_arches=(), arch_of=lambda _: "x86_64")
+    vars(environment).update(has_gpu=False, tracer=None, stand_in=None, cubin_of=None)
+    watch = Watch(environment, Settings(), tmp_path / "test_it.py")
+
+    watch.call(torch.neg, torch.ones(8))
+
+    assert [span.name for span in watch.calls[0].timeline] == spans

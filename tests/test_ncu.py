@@ -158,7 +158,7 @@ def printing(folder, raw, source):
 
 
 class Record(SimpleNamespace):
-    awaits_counters, subject, device = True, {"call": 0}, torch.device("cpu")  # noqa: RUF012
+    awaits_counters, subject, device = True, {"call": 0}, torch.device("cpu")
 
 
 def counted(folder, *names):

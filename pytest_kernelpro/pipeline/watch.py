@@ -1,5 +1,6 @@
 """Watching one test: what stands behind the `kernelpro` fixture and `region()`."""
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +19,7 @@ from pytest_kernelpro.capture.recorder import Recorder
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.model import Finding, Location
 from pytest_kernelpro.pipeline.environment import CPU_ARCH, Environment
@@ -199,8 +201,10 @@ class Watch:
             if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
                 record.work.matrix_flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
             record.time(changed)
-            with suppress(RuntimeError):  # a timeline only advises, so the lack of one is no gap in the gate
-                record.trace(self.environment.tracer, changed)
+            # A timeline only advises: the lack of one is no gap in the gate, and a search's gate needs none.
+            if not os.environ.get(WORKER_VARIABLE):
+                with suppress(RuntimeError):
+                    record.trace(self.environment.tracer, changed)
         except Exception as error:  # the test's own call went well, so this must not fail it
             self.recorder.gaps.append(
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"
