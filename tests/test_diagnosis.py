@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import platform
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -224,6 +225,7 @@ def test_the_rule_reference_is_current():
     assert (ROOT / "docs/rules.md").read_text() == manual.reference(RULES) + "\n", "run `kernelpro rules --markdown`"
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the loops are built for AVX2")
 def test_cpu_faults_are_found_in_a_real_run_that_selects_their_rules(project):
     project.copy("diagnosis").configure('select = ["KP2"]')
 
