@@ -195,8 +195,16 @@ def test_each_idle_microsecond_has_one_cause():
     ]
 
     assert timeline_metrics(spans) == {
-        "timeline_us": 500, "busy_us": 250, "transfer_us": 30, "transfer_bytes": 64, "device_operations": 5,
-        "launch_gap_us": 35, "sync_gap_us": 40, "allocation_us": 100, "host_gap_us": 75, "allocations": 1,
+        "timeline_us": 500,
+        "busy_us": 250,
+        "transfer_us": 30,
+        "transfer_bytes": 64,
+        "device_operations": 5,
+        "launch_gap_us": 35,
+        "sync_gap_us": 40,
+        "allocation_us": 100,
+        "host_gap_us": 75,
+        "allocations": 1,
     }
     assert [(each.name, each.count, each.share) for each in launches_of(spans)] == [("a", 3, 0.42), ("b", 1, 0.12)]
 
