@@ -49,7 +49,7 @@ class Check:
         self.calls = watch.recorder.calls()
         gaps += [*watch.recorder.gaps, *inspection.gaps, *self._blind_spots()]
         for record in watch.calls:
-            record.place_on_roofline(inspection.kernels)
+            record.place_on_roofline(inspection.kernels, may_round=watch.settings.precision not in (None, "fp32"))
             if record.profile and record.device.type == "cuda":
                 why = why_not_counted(record.profile, watch.settings, rules, asked=watch.used_fixture) or NOT_YET_READ
                 record.profile = dataclasses.replace(record.profile, why_no_counters=why)

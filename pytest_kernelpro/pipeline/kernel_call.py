@@ -114,14 +114,15 @@ class KernelCall:
     def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         return [kernel for kernel in kernels if kernel.name in self.kernel_names]
 
-    def place_on_roofline(self, kernels: Sequence[Kernel]) -> None:
+    def place_on_roofline(self, kernels: Sequence[Kernel], *, may_round: bool = False) -> None:
+        """With `may_round`, the test allows lower precision, so tensor cores set the floor even if it uses none."""
         on_gpu = self.device.type == "cuda"
         # A kernel that an earlier call has launched too is no news to the recorder, but the timeline shows it.
         self.kernel_names |= {span.name for span in self.timeline if span.symbol} & {kernel.name for kernel in kernels}
         samples = tuple(round(sample, 3) for sample in self.samples_us)
         ceiling = None
         with contextlib.suppress(RuntimeError):  # with no room to measure the ceilings, the gate still runs
-            ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples))
+            ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples), may_round)
         gaps = timeline_metrics(self.timeline) if on_gpu else {}
         self.profile = Profile(
             self.name,
@@ -137,7 +138,7 @@ class KernelCall:
         metrics = self.metrics() | gaps | {"arch": arch_name(self.device)}
         self.profile = classified(dataclasses.replace(self.profile, metrics=metrics))
 
-    def _roofline(self, kernels: Sequence[Kernel], taken_us: float) -> Roofline | None:
+    def _roofline(self, kernels: Sequence[Kernel], taken_us: float, may_round: bool) -> Roofline | None:
         traits = [kernel.reading.traits for kernel in kernels]
         has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
         is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)
@@ -150,7 +151,7 @@ class KernelCall:
         unknown = not flops and (has_tensor_cores or has_scalar_product)
         if unknown or not self.bytes_moved:
             return None
-        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores)
+        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
 
     def metrics(self) -> dict[str, Value]:
         """Those that hold for any version of the kernel, and this one's time."""
