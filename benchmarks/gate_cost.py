@@ -45,13 +45,16 @@ def seconds(folder: Path, caches: Path, gated: bool, *flags: str) -> float:
     mode = ["--kernelpro-target=sm_90"] if not on_gpu else ["--kernelpro"] if gated else []
     places = {"TRITON_CACHE_DIR": str(caches / "triton"), "KERNELPRO_CACHE": str(caches / "kernelpro")}
     began = time.perf_counter()
-    subprocess.run(
+    done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", f"--kernelpro-report={caches / 'report'}", *mode, *flags],
         cwd=folder,
         env=os.environ | places | {"MARKER": json.dumps({} if gated else READ_NOTHING)},
-        check=True,
+        check=False,
         capture_output=True,
+        text=True,
     )
+    if done.returncode not in (0, 1):  # a real suite may have a failing test, and "checked" below counts the others
+        sys.exit(done.stdout + done.stderr)
     return time.perf_counter() - began
 
 
@@ -64,7 +67,7 @@ def measure(folder: Path, caches: Path, flags: list[str], repeats: int, jobs: in
     if not repeats:
         return {}
     pairs = [
-        {gated: seconds(folder, caches, gated, *flags, *["--kernelpro-strict"] * gated) for gated in order}
+        {gated: seconds(folder, caches, gated, *flags) for gated in order}
         for order in (random.sample([False, True], 2) for _ in range(repeats))
     ]
     if not torch.cuda.is_available():
@@ -75,6 +78,7 @@ def measure(folder: Path, caches: Path, flags: list[str], repeats: int, jobs: in
     overheads = sorted(round(pair[True] / pair[False] - 1, 3) for pair in pairs)
     return {
         "tests": len(tests),
+        "checked": sum(test["outcome"] == "checked" for test in tests),
         "kernels": kernels,
         "warm_plain_s": round(plain, 2),
         "warm_gated_s": round(gated, 2),
