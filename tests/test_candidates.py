@@ -26,6 +26,8 @@ def judge(project, folder, candidate):
     table = TABLES[folder]
     name = table.get("replaces", "kernel.py")
     original = project.copy(f"candidates/{folder}").read(name)
+    if "test_edit" in candidate:
+        project.edit("test_kernel.py", *candidate["test_edit"])
     start = "" if "replaces" in table else f"{original}\n{table.get('shared', '')}\n"
     outcome = project.judge(name, f"{start}{candidate['code']}\n")
     assert outcome.status == 0 and project.read(name) == original, outcome.output
