@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import pstats
 import re
 import statistics
 import subprocess
@@ -68,11 +69,11 @@ min_gain = 0.9
 """
 
 
-def cost(folder: Path, flag: str) -> tuple[float, float]:
+def cost(folder: Path, flag: str, *prefix: str) -> tuple[float, float]:
     """CPU seconds and peak MiB of one run."""
     # In some runs glibc's heap does not reuse the tests' freed tensors, which would hide what the plugin itself keeps.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
-    command = [*PYTEST, "--kernelpro-target=sm_90", flag]
+    command = [PYTEST[0], *prefix, *PYTEST[1:], "--kernelpro-target=sm_90", flag]
     run = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(run.pid, 0)
     run.returncode = os.waitstatus_to_exitcode(status)
@@ -88,8 +89,11 @@ def suite(count: int, repeats: int) -> dict[str, float]:
         (folder / "test_suite.py").write_text(SUITE.format(half=count // 2))
         cost(folder, "--kernelpro-update")
         runs = [cost(folder, "--kernelpro-strict") for _ in range(repeats)]
+        # Unlike a time, this does not depend on what else the machine is doing.
+        cost(folder, "--kernelpro-strict", "-m", "cProfile", "-o", "calls")
+        calls = pstats.Stats(str(folder / "calls")).total_calls
     seconds, mib = map(statistics.median, zip(*runs, strict=True))
-    return {"tests": count, "cpu_s": round(seconds, 1), "peak_mib": round(mib)}
+    return {"tests": count, "cpu_s": round(seconds, 1), "million_calls": round(calls / 1e6, 1), "peak_mib": round(mib)}
 
 
 def resident_mib(process: Path) -> float:
