@@ -6,8 +6,12 @@ import random
 import pytest
 import torch
 
+from pytest_kernelpro.errors import KernelRaised, Wrong
 from pytest_kernelpro.measure.paired import compare
-from pytest_kernelpro.verify.tolerance import Policy, calibrated
+from pytest_kernelpro.verify.judge import Judge
+from pytest_kernelpro.verify.oracle import Oracle
+from pytest_kernelpro.verify.runner import Run
+from pytest_kernelpro.verify.tolerance import Policy, calibrated, widened
 from pytest_kernelpro.verify.variants import HiddenInputs
 
 
@@ -101,3 +105,37 @@ def test_pairing_cancels_drift(ratio, verdict):
 
 def test_too_few_or_too_noisy_pairs_are_inconclusive():
     assert compare([2.0] * 3, [1.0] * 3).verdict == compare([1.0, 2.0] * 10, [2.0, 1.0] * 10).verdict == "inconclusive"
+
+
+class InThisProcess:
+    def __init__(self, function):
+        self.function = function
+
+    def run(self, inputs, request):
+        try:
+            return Run({"the result": self.function(*(widened(inputs) if request.precise else inputs).values())}, {})
+        except RuntimeError as error:
+            raise KernelRaised(str(error)) from None
+
+
+def test_allowed_rounding_may_flip_a_saturated_value_but_nothing_coarser_passes():
+    def gate(x, weight, bits=23):
+        half = 1 << 23 - bits >> 1
+        x, weight = (
+            ((t.contiguous().view(torch.int32) + half) & -2 * half).view(torch.float32) if half else t
+            for t in (x, weight)
+        )
+        return (x @ weight).sigmoid()
+
+    def one_value_off(x, weight):
+        result = gate(x, weight, 10)
+        result[0, 0] = 1 - result[0, 0].round()
+        return result
+
+    hidden = HiddenInputs({"args[0]": torch.randn(512, 64), "parameter weight": torch.randn(64, 128) / 8})
+    judge = Judge(Oracle(InThisProcess(gate), hidden, Policy(precision="tf32"), has_reference=False, opaque=False))
+
+    assert "very large values" in judge.verify(InThisProcess(lambda x, weight: gate(x, weight, 10))).tried
+    for false in (lambda x, weight: gate(x, weight, 5), one_value_off):
+        with pytest.raises(Wrong, match="the test's own inputs"):
+            judge.verify(InThisProcess(false))

@@ -1,6 +1,7 @@
 """One task's result, how it is stored, and what it counts as."""
 
 import dataclasses
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,11 @@ def with_result(row: Row, result: TestResult) -> Row:
         total_s=search.seconds,
     )
     if (win := search.win) is None:
-        return dataclasses.replace(row, note=search.summary, failed=search.summary.startswith("the search failed"))
+        faults = (each.reason for each in result.candidates if each.outcome in ("wrong", "crashed", "invalid"))
+        note = "; ".join(
+            (search.summary, *(f"one was rejected: {reason[:200]}" for reason in itertools.islice(faults, 1)))
+        )
+        return dataclasses.replace(row, note=note, failed=search.summary.startswith("the search failed"))
     row = dataclasses.replace(
         row,
         found_by=win.proposer,
@@ -67,6 +72,13 @@ def with_result(row: Row, result: TestResult) -> Row:
     closest = min(win.comparison, win.against_compile, key=lambda comparison: comparison.speedup)
     speedup = closest.speedup if closest.verdict in ("faster", "slower") else 1.0
     return dataclasses.replace(row, compile_us=win.against_compile.old_us, speedup=speedup)
+
+
+def ran_out_of_memory(result: TestResult) -> bool:
+    texts = [*result.reasons, *(candidate.reason for candidate in result.candidates)]
+    for search in result.searches:
+        texts += [search.summary, *(search.win.verification.inputs_dropped.values() if search.win else ())]
+    return any("out of memory" in text or "not fit in memory" in text for text in texts)
 
 
 def save(path: Path, row: Row) -> None:

@@ -1,6 +1,7 @@
 """Each task as a small project of its own, searched and verified by an ordinary `pytest --kernelpro`."""
 
 import dataclasses
+import importlib.metadata
 import json
 import os
 import shutil
@@ -45,12 +46,12 @@ class _Memory:
     """Lets tasks run side by side as long as they fit on the device together."""
 
     def __init__(self, total: float) -> None:
-        self._total = self._free = total
+        self.total = self._free = total
         self._changed = threading.Condition()
 
     @contextmanager
     def holding(self, wanted: float) -> Iterator[None]:
-        wanted = min(wanted, self._total)
+        wanted = min(wanted, self.total)
         with self._changed:
             self._changed.wait_for(lambda: self._free >= wanted)
             self._free -= wanted
@@ -78,6 +79,7 @@ class Suite:
         self.terms = {
             "device": device_name(torch.device(self.device)),
             "torch": str(torch.__version__),
+            "triton": next((each.version for each in importlib.metadata.distributions(name="triton")), None),
             "kernelpro": __version__,
             "tf32": self.tf32,
             "settings": self.settings,
@@ -102,7 +104,13 @@ class Suite:
 
         def run_one(task: Task, outlook: Outlook) -> None:
             with memory.holding(outlook.device_bytes):
-                row = done[task.name, task.digest] = self._run(task, outlook)
+                row, was_cramped = self._run(task, outlook)
+            if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
+                self.say(f"{task.name} ran out of memory beside other tasks, and will run again alone")
+                shutil.rmtree(self.project_of(task))  # or its journal would hold that against the candidates
+                with memory.holding(memory.total):
+                    row, _ = self._run(task, outlook)
+            done[task.name, task.digest] = row
             rows.save(self.project_of(task) / "row.json", row)
             self.say(f"{task.name}: {row.speedup:.2f}× {row.found_by} {row.note}".rstrip())
 
@@ -125,7 +133,8 @@ class Suite:
         shutil.copyfile(task.path, project / "task.py")
         return project
 
-    def _run(self, task: Task, outlook: Outlook) -> Row:
+    def _run(self, task: Task, outlook: Outlook) -> tuple[Row, bool]:
+        """With whether it ran out of memory anywhere."""
         project, row = self.write_project(task, outlook), Row(task.name, task.digest, self.terms)
         (project / "reports/kernelpro/results.json").unlink(missing_ok=True)
         with (project / "pytest.log").open("w") as log:
@@ -133,12 +142,13 @@ class Suite:
             status = subprocess.call(command, cwd=project, stdout=log, stderr=log, env=_without_ci())
         try:
             (result,), _ = read_results(project / "reports/kernelpro")
-            row = rows.with_result(row, result)
+            row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)
         except (ConfigError, ValueError):
-            row = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True)
+            row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
         if row.failed:
-            return dataclasses.replace(row, note=f"{row.note}; see {project / 'pytest.log'}")
-        return self._with_baselines(project, row) if row.compile_us is None and self.times_baselines else row
+            return dataclasses.replace(row, note=f"{row.note}; see {project / 'pytest.log'}"), was_cramped
+        is_untimed = row.compile_us is None and self.times_baselines
+        return self._with_baselines(project, row) if is_untimed else row, was_cramped
 
     def _with_baselines(self, project: Path, row: Row) -> Row:
         command = [sys.executable, "-m", "pytest_kernelpro.bench.baselines", self.device, str(int(self.tf32))]

@@ -40,10 +40,11 @@ def summary(rows: Sequence[Row]) -> str:
     terms = rows[0].terms
     shares = (f"fast_{p:g} {sum(row.speedup > p for row in rows) / len(rows):.0%}" for p in THRESHOLDS)
     distances = [best / row.floor_us for row in rows if (best := _best_us(row)) and row.floor_us]
+    versions = f"PyTorch {terms['torch']}" + (f", Triton {terms['triton']}" if terms.get("triton") else "")
     lines = [
         *markdown_table(_COLUMNS, list(map(_cells, rows))),
         "",
-        f"{terms['device']}, PyTorch {terms['torch']}, TF32 {'allowed' if terms['tf32'] else 'not allowed'} for all.",
+        f"{terms['device']}, {versions}, TF32 {'allowed' if terms['tf32'] else 'not allowed'} for all.",
         f"Geometric mean of {counted(len(rows), 'task')}, over the faster of eager and torch.compile: "
         f"{statistics.geometric_mean(row.speedup for row in rows):.2f}×. {', '.join(shares)}.",
     ]

@@ -18,7 +18,7 @@ from pytest_kernelpro.measure.work import count_work
 
 _NAMES = ("Model", "get_inputs", "get_init_inputs")
 # The judge and the workers hold this many copies of a call's tensors between them, and each process has a context.
-_COPIES, _CONTEXT_BYTES = 7, 6 << 30
+_COPIES, _CONTEXT_BYTES = 10, 10 << 30
 
 
 @dataclass(frozen=True)
@@ -90,4 +90,4 @@ def look_ahead(task: Task) -> Outlook:
         return Outlook(float("inf"), has_products=False)
     held = leaves((inputs, result, list(model.parameters())), "").values()  # type: ignore[attr-defined]
     size = sum(each.numel() * each.element_size() for each in held if isinstance(each, torch.Tensor))
-    return Outlook(_CONTEXT_BYTES + _COPIES * size + min(work.operator_bytes, 12 * size), work.matrix_flops > 0)
+    return Outlook(_CONTEXT_BYTES + _COPIES * size + 2 * work.operator_bytes, work.matrix_flops > 0)

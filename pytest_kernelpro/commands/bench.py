@@ -8,6 +8,7 @@ from typing import Any
 from pytest_kernelpro import settings
 from pytest_kernelpro.commands import Commands
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.wording import unknown_name
 
 BUILT_IN = [name for name in settings.PROPOSERS if name not in ("claude", "command")]
 
@@ -38,6 +39,8 @@ def chosen_settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> 
             chosen[name] = tomllib.loads(f"value = {value}")["value"]
         except tomllib.TOMLDecodeError:  # a bare word
             chosen[name] = value
+    if unknown := [name for name in chosen if name.replace("-", "_") not in settings.FILE_SETTINGS]:
+        raise ConfigError(f"--set: {unknown_name('setting', unknown[0], settings.FILE_SETTINGS)}")
     settings.with_flags(settings.Settings(), chosen)
     return chosen
 

@@ -11,6 +11,8 @@ from pytest_kernelpro.search.tree import Node, Proposal, Tree
 
 # More than this comes from a Python loop, which torch.compile would unroll for minutes.
 MAX_OPERATORS = 300
+# Refining takes Inductor up to a minute, and seldom closes a larger gap to another proposer's kernel than this.
+_MOST_BEHIND = 1.3
 _FUSE = ("fuse its {count} operators with torch.compile", "@torch.compile")
 _TUNE = (
     "fuse with torch.compile, and have Inductor tune each kernel's blocks",
@@ -46,9 +48,9 @@ class Fusion:
     def _next_step(self, node: Node) -> int | None:
         """Plain fusion grows from the original, and its refinements from that."""
         step = node.proposal.state.get("step") if node.proposal.proposer == self.name else None
-        open_steps = (
-            [0] if node.parent is None else range(1, len(self._steps)) if step == 0 and node.evaluation.works else []
-        )
+        rivals = [sibling.speedup for sibling in node.parent.children] if node.parent else []
+        is_worth_refining = step == 0 and node.evaluation.works and node.speedup * _MOST_BEHIND >= max(rivals)
+        open_steps = [0] if node.parent is None else range(1, len(self._steps)) if is_worth_refining else []
         taken = [child.proposal.state.get("step") for child in node.children if child.proposal.proposer == self.name]
         return next((step for step in open_steps if step not in taken), None)
 

@@ -84,6 +84,7 @@ class Judge:
     def verify(self, candidate: Runner) -> Checked:
         """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything."""
         checked = self._check(candidate, self.oracle.hidden.all(), thorough=True)
+        torch.cuda.empty_cache()  # the fresh workers that come next need the room
         if not checked.rejects_zeros or not checked.rejects_stale:
             fake = "a stale output" if checked.rejects_zeros else "all zeros"
             raise NotChecked(f"{fake} would pass the check ({self.oracle.describe()}), so it proves nothing")
@@ -96,7 +97,7 @@ class Judge:
                 gc.collect()  # an exception's frames can hold whole tensors
                 torch.cuda.empty_cache()  # or new inputs would be cut from a larger block, and pin all of it
             try:
-                answer = self.oracle.answer(variant.make())
+                answer = self.oracle.answer(variant.make(), extreme=variant.is_extreme)
             except Unusable as problem:
                 answer = problem
             except torch.OutOfMemoryError:

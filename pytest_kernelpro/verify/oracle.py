@@ -65,11 +65,11 @@ class Oracle:
         allowed = f", with {self.policy.precision} allowed" if self.policy.precision else ""
         return f"{bound}{allowed}, against the original's own output, since {self._why_not_fp64}"
 
-    def answer(self, inputs: Inputs, request: Request | None = None) -> Answer:
+    def answer(self, inputs: Inputs, request: Request | None = None, *, extreme: bool = False) -> Answer:
         """The first call must be for the test's own inputs: it settles where the truth comes from."""
         request = request or Request(seed=random.SystemRandom().getrandbits(31), poison=POISONS[0], gradients=True)
         try:
-            return self._answer(inputs, request)
+            return self._answer(inputs, request, extreme)
         except WorkerError as error:
             raise Unusable(f"the original {error}") from None
 
@@ -88,7 +88,7 @@ class Oracle:
         trimmed = {name: t.narrow(dim, 0, new) if name in cut else t for name, t in whole.changed.items()}
         return same_results(dataclasses.replace(whole, changed=trimmed), part)
 
-    def _answer(self, inputs: Inputs, request: Request) -> Answer:
+    def _answer(self, inputs: Inputs, request: Request, extreme: bool) -> Answer:
         run = self.original.run(inputs, request)
         if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
             self.original.discard_process()
@@ -103,12 +103,12 @@ class Oracle:
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
         try:
-            expected = self._calibrate(own, inputs, request, may_change)
+            expected = self._calibrate(own, inputs, request, may_change, extreme)
         except (Unusable, WorkerError) as problem:
             if not first_call or self._source is None:
                 raise Unusable(str(problem) if isinstance(problem, Unusable) else f"in fp64 it {problem}") from None
             self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
-            expected = self._calibrate(own, inputs, request, may_change)
+            expected = self._calibrate(own, inputs, request, may_change, extreme)
         without_tensors = dataclasses.replace(run, outputs={}, changed={})
         return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly)
 
@@ -130,7 +130,7 @@ class Oracle:
         return False
 
     def _calibrate(
-        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str]
+        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str], extreme: bool
     ) -> dict[str, Expected]:
         truths = self._truths(own, inputs, request, may_change)
         if self._has_reference and not self._random:
@@ -153,7 +153,8 @@ class Oracle:
             moved = results(self.original.run(nudged, request), nudged, may_change)
             for name in unknown:
                 if moved[name].shape == own[name].shape:
-                    expected[name] = _at_least(expected[name], tolerance.error_of(moved[name], own[name]))
+                    widen = _as_far_as if extreme and allowed_eps else _at_least
+                    expected[name] = widen(expected[name], tolerance.error_of(moved[name], own[name]))
         return expected
 
     def _expected(self, result: torch.Tensor, truth: torch.Tensor | None) -> Expected:
@@ -227,6 +228,13 @@ class Oracle:
         for name, truth in self._truths(own, inputs, request, may_change).items():
             if name in expected:
                 expected[name] = _at_least(expected[name], tolerance.error_of(own[name], truth))
+
+
+def _as_far_as(expected: Expected, error: Error) -> Expected:
+    """Next to a step, the allowed rounding alone moves a few values by its whole height. The RMS still has to hold."""
+    if error.rms > tolerance.MOST_RELATIVE_ERROR * expected.scale.rms:
+        raise Unusable("rounding them to the allowed precision changes the original's result beyond recognition")
+    return dataclasses.replace(expected, original_error=tolerance.worst([expected.original_error, error]))
 
 
 def _at_least(expected: Expected, error: Error) -> Expected:

@@ -22,6 +22,8 @@ class Variant:
     make: Callable[[], Inputs]
     # Set where one tensor is shorter along this dimension than others that were as long: (dimension, old, new size).
     shortened: tuple[int, int, int] | None = None
+    # Its values are far larger than the test's, where a smooth function such as a sigmoid turns into a step.
+    is_extreme: bool = False
 
 
 class HiddenInputs:
@@ -46,10 +48,12 @@ class HiddenInputs:
         yield Variant("the test's values, moved and rescaled", self.refreshed)
         yield Variant("new positive values", lambda: self._changed(self._free, self._positive))
         for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
-            yield Variant(name, functools.partial(self._shifted, factor, 0.0))
+            yield Variant(name, functools.partial(self._shifted, factor, 0.0), is_extreme=factor > 1)
         for name, offset in (("a large positive offset", 1.0), ("a large negative offset", -1.0)):
-            yield Variant(name, functools.partial(self._shifted, 1.0, offset))
-        yield Variant("a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()))
+            yield Variant(name, functools.partial(self._shifted, 1.0, offset), is_extreme=True)
+        yield Variant(
+            "a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()), is_extreme=True
+        )
         if self._fixed_layout:
             return
         if shuffled := [

@@ -57,6 +57,9 @@ class Server:
             self._previous = []
             self._inputs.release_device()
             self._outputs.release_device()
+        # What a check has allocated, in fp64 or at another size, would stay out of the other processes' reach.
+        is_check = message["request"]["precise"] or message["request"]["poison"] is not None
+        if (message["release"] or is_check) and not reply.get("fatal") and self._device.type == "cuda":
             torch.cuda.empty_cache()
         return reply
 
