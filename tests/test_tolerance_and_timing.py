@@ -139,3 +139,21 @@ def test_allowed_rounding_may_flip_a_saturated_value_but_nothing_coarser_passes(
     for false in (lambda x, weight: gate(x, weight, 5), one_value_off):
         with pytest.raises(Wrong, match="the test's own inputs"):
             judge.verify(InThisProcess(false))
+
+
+def test_offsets_get_other_splits_that_stay_valid():
+    sizes = torch.tensor([0, 40, 0, 7, 25, 3, 0, 12, 31, 9, 18, 2, 5])
+    hidden = HiddenInputs(
+        {"args[0]": torch.randn(152, 4), "args[1]": sizes.cumsum(0).int(), "args[2]": torch.arange(152)}
+    )
+
+    drawn = [variant.make() for variant in hidden.all() if "splits" in variant.name for _ in range(20)]
+
+    splits = [inputs["args[1]"] for inputs in drawn]
+    assert all(
+        s.dtype == torch.int32 and (s[0], s[-1]) == (0, 152) and 0 <= s.diff().min() <= s.diff().max() <= 40
+        for s in splits
+    )
+    assert len({tuple((s.diff() == 0).tolist()) for s in splits}) > 10
+    assert any(sorted(s.diff().tolist()) != sorted(sizes[1:].tolist()) for s in splits)
+    assert all(torch.equal(inputs["args[2]"], torch.arange(152)) for inputs in drawn)

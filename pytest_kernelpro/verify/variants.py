@@ -62,6 +62,9 @@ class HiddenInputs:
             yield Variant(
                 "shuffled indices and masks", lambda: self._changed(shuffled, self._shuffled, self.refreshed())
             )
+        if offsets := [name for name, tensor in self.base.items() if is_argument(name) and _are_offsets(tensor)]:
+            for name in ("other splits into groups", "yet other splits into groups"):
+                yield Variant(name, lambda: self._changed(offsets, self._split_anew, self.refreshed()))
         yield from self._other_scalars()
         yield from self._other_sizes()
         arguments = [name for name in self.base if is_argument(name)]
@@ -142,6 +145,18 @@ class HiddenInputs:
     def _shuffled(self, tensor: torch.Tensor) -> torch.Tensor:
         order = torch.randperm(tensor.numel(), device=tensor.device, generator=self._generator(tensor))
         return tensor.flatten()[order].view(tensor.shape)
+
+    def _split_anew(self, offsets: torch.Tensor) -> torch.Tensor:
+        """A leading 0 and the total stay, and no group outgrows the largest, which another argument may state."""
+        lead = [0] if offsets[0] == 0 else []
+        sizes = offsets.diff(prepend=offsets.new_zeros(1)).tolist()[len(lead) :]
+        self._random.shuffle(sizes)
+        largest = max(sizes)
+        for giver, taker in zip(range(0, len(sizes), 2), range(1, len(sizes), 2), strict=False):
+            most = min(sizes[giver], largest - sizes[taker])
+            moved = self._random.choice((most, self._random.randint(0, most)))  # the first often empties a group
+            sizes[giver], sizes[taker] = sizes[giver] - moved, sizes[taker] + moved
+        return offsets.new_tensor([*lead, *sizes]).cumsum(0)
 
     def _relaid(self, names: list[str], change: Change) -> Inputs:
         inputs = self.refreshed()
@@ -241,6 +256,13 @@ def _is_sorted_index(tensor: torch.Tensor) -> bool:
     """Sorted integers are likely offsets, which have to stay sorted."""
     flat = without_broadcast(tensor).flatten()
     return tensor.dtype in (torch.int32, torch.int64) and len(flat) > 1 and bool((flat[1:] >= flat[:-1]).all())
+
+
+def _are_offsets(tensor: torch.Tensor) -> bool:
+    """Equal steps, as in positions, leave nothing to move."""
+    if tensor.dim() != 1 or not _is_sorted_index(tensor) or tensor[0] < 0:
+        return False
+    return len(tensor.diff().unique()) > 1
 
 
 def _may_shuffle(name: str, tensor: torch.Tensor) -> bool:
