@@ -1,5 +1,6 @@
 """The fused kernels give PyTorch's results, and their patch steps aside for whatever it was not written for."""
 
+import dataclasses
 import json
 import runpy
 import subprocess
@@ -165,3 +166,18 @@ def test_plain_pytorch_ends_with_a_verified_patch_that_beats_torch_compile(proje
     outcome = project.run("--kernelpro")
 
     assert outcome.test["searches"][0]["win"]["against_compile"]["verdict"] == "faster", outcome.output
+
+
+def test_a_patch_keeps_a_files_byte_order_mark_line_ends_and_tabs(project):
+    structure = structure_for(
+        project, "def größe(x):\n\treturn x.relu() * 2\n", lambda n: n["größe"], torch.randn(8, 8)
+    )
+    written = "\ufeff" + project.read("kernel.py").replace("\n", "\r\n")
+    (project.root / "kernel.py").write_bytes(written.encode())
+    structure = Structure(dataclasses.replace(structure._problem, sources={"kernel.py": written}))
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+
+    patched = apply_diff(project.root, structure.begin(tree.root, tree)().diff)["kernel.py"]
+
+    assert patched.startswith("\ufeffimport torch\r\n") and patched.count("\n") == patched.count("\r\n")
+    assert compile(patched.encode(), "kernel.py", "exec")

@@ -13,6 +13,7 @@ from pytest_kernelpro.proposers.writer import Command, Model, Writer
 from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.search.loop import Proposer
 from pytest_kernelpro.settings import Settings
+from pytest_kernelpro.wording import exception_line
 
 
 def built_in(problem: Problem, settings: Settings) -> tuple[list[Proposer], list[str]]:
@@ -26,6 +27,8 @@ def built_in(problem: Problem, settings: Settings) -> tuple[list[Proposer], list
             proposers.append(Structure(problem))
         except ProposerError as obstacle:
             obstacles.append(f"no fused kernel was written for it, since {obstacle}")
+        except Exception as error:  # any code at all is traced, and a fault in that must not stop the other proposers
+            obstacles.append(f"no fused kernel was written for it: {exception_line(error)}")
     for site in problem.sites if "tuner" in settings.proposers else ():
         try:
             proposers.append(Tuner(problem, site))

@@ -26,7 +26,7 @@ from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.channel import Channel, Message
-from pytest_kernelpro.worker.session import _OVERRIDES
+from pytest_kernelpro.worker.session import OVERRIDES
 
 
 def _on_this_machine(storage: Any, place: str) -> Any:
@@ -57,7 +57,7 @@ class _Station:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update({name: value for name, value in _OVERRIDES.items() if name in config.option})
+        vars(config.option).update({name: value for name, value in OVERRIDES.items() if name in config.option})
         config.args[:] = [self._node_id]
         return (yield)
 

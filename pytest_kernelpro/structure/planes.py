@@ -45,6 +45,7 @@ class _Planes(Fused):
             "plane",
             "tiles",
             "column",
+            "offsets",
             "length",
             "walked",
             "start",

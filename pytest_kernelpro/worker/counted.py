@@ -16,7 +16,7 @@ from pytest_kernelpro.capture.call import Call, copied, device_of
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
-from pytest_kernelpro.worker.session import _OVERRIDES
+from pytest_kernelpro.worker.session import OVERRIDES
 from pytest_kernelpro.worker.tree import Redirect
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -40,7 +40,7 @@ class _Tests(triton_adapter.Listener):
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         # A --basetemp in addopts would be emptied under the feet of the run that started this one.
         own = {"maxfail": 0, "continue_on_collection_errors": True, "basetemp": str(self._scratch / "tests")}
-        for name, value in (_OVERRIDES | own).items():
+        for name, value in (OVERRIDES | own).items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         config.args[:] = self.files

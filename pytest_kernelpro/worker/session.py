@@ -27,8 +27,8 @@ from pytest_kernelpro.worker.trace import Tracing
 from pytest_kernelpro.worker.tree import Redirect
 
 # Options of pytest and of common plugins, from `addopts`, that make no sense for one test in a worker.
-_OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
-_OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
+OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
+OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
 
 
 class _Served(BaseException):
@@ -104,7 +104,7 @@ class _Test(triton_adapter.Listener):
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        for name, value in _OVERRIDES.items():
+        for name, value in OVERRIDES.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         config.args[:] = [self._node_id]
