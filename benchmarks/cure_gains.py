@@ -7,18 +7,18 @@ import json
 import random
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from pytest_kernelpro.measure.clock import start_call
+from pytest_kernelpro.measure.energy import Meter
 from pytest_kernelpro.measure.paired import compare
 from pytest_kernelpro.measure.roofline import device_name
 
 PAIRS = 40
-WINDOW_TICKS = 7
+WINDOW_S = 0.7
 
 
 def speedup(faulty: Callable, cured: Callable, device: torch.device, clock: str) -> dict:
@@ -29,31 +29,24 @@ def speedup(faulty: Callable, cured: Callable, device: torch.device, clock: str)
     return dataclasses.asdict(compare(times[faulty], times[cured]))
 
 
-def watts_and_seconds(run: Callable) -> tuple[float, float]:
-    """Power and the time of a call in a steady loop, between ticks of NVML's energy counter, which are 0.1 s apart."""
-    import pynvml
-
-    pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
-    ticks, calls = [(pynvml.nvmlDeviceGetTotalEnergyConsumption(card), 0.0, 0)], 0
-    while len(ticks) < WINDOW_TICKS + 3:
+def joules_a_call(meter: Meter, run: Callable, idle_watts: float) -> float:
+    def batch() -> int:
+        torch.cuda.synchronize()
         for _ in range(100):
             run()
-        calls += 100
-        millijoules = pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
-        torch.cuda.synchronize()
-        if millijoules != ticks[-1][0]:
-            ticks.append((millijoules, time.perf_counter(), calls))
-    millijoules, seconds, calls = (last - first for first, last in zip(ticks[2], ticks[-1], strict=True))
-    return millijoules / 1e3 / seconds, seconds / calls
+        return 100
+
+    window = meter.window(batch, WINDOW_S)
+    torch.cuda.synchronize()
+    return window.millijoules_a_call(idle_watts) / 1e3
 
 
 def energy_saved(faulty: Callable, cured: Callable) -> dict:
-    idle_watts = watts_and_seconds(lambda: time.sleep(1e-5))[0]
+    meter = Meter.of(torch.device("cuda"))
+    idle_watts = meter.idle_watts(WINDOW_S)
     joules: dict[Callable, list[float]] = {faulty: [], cured: []}
     for run in (faulty, cured, cured, faulty):
-        watts, seconds = watts_and_seconds(run)
-        joules[run].append((watts - idle_watts) * seconds)
+        joules[run].append(joules_a_call(meter, run, idle_watts))
     saved = 1 - statistics.mean(joules[cured]) / statistics.mean(joules[faulty])
     return {"energy_saved": saved, "faulty_joules": joules[faulty], "cured_joules": joules[cured]}
 

@@ -9,6 +9,8 @@ Severity = Literal["critical", "high", "medium", "low"]
 TestOutcome = Literal["checked", "new", "partly-checked", "not-checked"]
 CandidateOutcome = Literal["faster", "not-faster", "wrong", "crashed", "timeout", "invalid"]
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
+EnergyVerdict = Literal["less", "more", "inconclusive"]
+Objective = Literal["speed", "energy"]
 Bottleneck = Literal["compute-bound", "memory-bound", "latency-bound", "mixed"]
 SpanKind = Literal["launch", "copy", "transfer", "sync", "allocation"]
 
@@ -159,6 +161,33 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """A mean, and its 99% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Energy:
+    """Paired windows of two versions, each in a loop. A saving of 0.1 means that the new one uses 10% less."""
+
+    verdict: EnergyVerdict
+    saving: Estimate
+    # Millijoules a call, above idle power.
+    old_mj: Estimate
+    new_mj: Estimate
+    idle_watts: float
+    pairs: int
+    # The time of a call in those loops.
+    old_us: float
+    new_us: float
+    # What the proxy expected.
+    predicted_saving: float | None = None
+
+
+@dataclass(frozen=True)
 class Candidate:
     id: int
     parent: int
@@ -208,6 +237,9 @@ class Win:
     old_samples_us: tuple[float, ...] = ()
     new_samples_us: tuple[float, ...] = ()
     patch_file: str = ""
+    # With "energy" it is only as fast as the original, and must not be called a speed-up.
+    objective: Objective = "speed"
+    energy: Energy | None = None
 
 
 @dataclass(frozen=True)

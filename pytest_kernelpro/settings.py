@@ -77,6 +77,9 @@ class Settings:
     counters: bool = True
     candidate_memory: float | None = None
     ray_address: str | None = None
+    energy: bool = False
+    screen_only: bool = False
+    stop_early: bool = True
 
     @property
     def uses_claude(self) -> bool:
@@ -205,6 +208,9 @@ _SHARED: Readers = {
     "proposers": lambda value: tuple(_choice("proposer", PROPOSERS, name) for name in _texts(value)),
     "sanitizer": _flag,
     "counters": _flag,
+    "energy": _flag,
+    "screen_only": _flag,
+    "stop_early": _flag,
     "rtol": _number,
     "atol": _number,
     "precision": _precision,

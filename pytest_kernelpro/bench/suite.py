@@ -3,14 +3,10 @@
 import dataclasses
 import importlib.metadata
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +15,7 @@ import torch
 
 from pytest_kernelpro import __version__
 from pytest_kernelpro.bench import rows
+from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.rows import Row
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
@@ -40,27 +37,6 @@ def test_task(kernelpro):
     with torch.no_grad():
         kernelpro(model, *inputs)
 """
-
-
-class _Memory:
-    """Lets tasks run side by side as long as they fit on the device together."""
-
-    def __init__(self, total: float) -> None:
-        self.total = self._free = total
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def holding(self, wanted: float) -> Iterator[None]:
-        wanted = min(wanted, self.total)
-        with self._changed:
-            self._changed.wait_for(lambda: self._free >= wanted)
-            self._free -= wanted
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += wanted
-                self._changed.notify_all()
 
 
 @dataclass
@@ -99,8 +75,7 @@ class Suite:
         waiting = [(task, look_ahead(task)) for task in tasks if (task.name, task.digest) not in done]
         if len(waiting) < len(tasks):
             self.say(f"{len(tasks) - len(waiting)} of {len(tasks)} tasks are done already")
-        pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        memory = _Memory(torch.cuda.mem_get_info()[0] if self.device == "cuda" else pages)
+        memory = Memory(self.device)
 
         def run_one(task: Task, outlook: Outlook) -> None:
             with memory.holding(outlook.device_bytes):
@@ -114,12 +89,7 @@ class Suite:
             rows.save(self.project_of(task) / "row.json", row)
             self.say(f"{task.name}: {row.speedup:.2f}× {row.found_by} {row.note}".rstrip())
 
-        pool = ThreadPoolExecutor(jobs)
-        try:
-            for future in [pool.submit(run_one, *each) for each in waiting]:
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        side_by_side(run_one, waiting, jobs)
         return [done[task.name, task.digest] for task in tasks]
 
     def write_project(self, task: Task, outlook: Outlook) -> Path:
@@ -136,17 +106,14 @@ class Suite:
     def _run(self, task: Task, outlook: Outlook) -> tuple[Row, bool]:
         """With whether it ran out of memory anywhere."""
         project, row = self.write_project(task, outlook), Row(task.name, task.digest, self.terms)
-        (project / "reports/kernelpro/results.json").unlink(missing_ok=True)
-        with (project / "pytest.log").open("w") as log:
-            command = [sys.executable, "-m", "pytest", "-q", "--kernelpro", "--tb=short", "-p", "no:cacheprovider"]
-            status = subprocess.call(command, cwd=project, stdout=log, stderr=log, env=_without_ci())
+        status = run_pytest(project)
         try:
-            (result,), _ = read_results(project / "reports/kernelpro")
+            (result,), _ = read_results(project / REPORT)
             row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)
         except (ConfigError, ValueError):
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
         if row.failed:
-            return dataclasses.replace(row, note=f"{row.note}; see {project / 'pytest.log'}"), was_cramped
+            return dataclasses.replace(row, note=f"{row.note}; see {project / LOG}"), was_cramped
         is_untimed = row.compile_us is None and self.times_baselines
         return self._with_baselines(project, row) if is_untimed else row, was_cramped
 
@@ -157,8 +124,3 @@ class Suite:
             cause = done.stderr.strip().rpartition("\n")[2][:200]
             return dataclasses.replace(row, note=f"{row.note}; torch.compile failed: {cause}")
         return dataclasses.replace(row, **json.loads(done.stdout.splitlines()[-1]))
-
-
-def _without_ci() -> dict[str, str]:
-    """Or each task would write its own summary to the job."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))}

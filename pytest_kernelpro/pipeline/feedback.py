@@ -20,8 +20,10 @@ def feedback_on(
     measured: Mapping[str, Value],
     roofline: Roofline | None,
     profile: Profile | None = None,
+    *,
+    energy: bool = False,
 ) -> tuple[tuple[str, ...], str]:
-    """`profile` adds the timeline and the counters, if it is of this very version."""
+    """`profile` adds the timeline and the counters, if it is of this very version. `energy` adds waste of energy."""
     arches = (*(call.arch for call in calls), *(kernel.arch for kernel in kernels), "")
     profile = profile or Profile(_NAME, "", float(measured.get("time_us", 0)), (), metrics={"arch": arches[0]})
     profile = dataclasses.replace(profile, name=_NAME, roofline=roofline, metrics={**profile.metrics, **measured})
@@ -30,7 +32,7 @@ def feedback_on(
         taken, allowed = duration(float(measured["time_us"])), duration(placed[1])
         lines.append(f"It is {placed[0]} and takes {taken}; the hardware allows about {allowed}.")
     advice = advice_on(rules, kernels, [dataclasses.replace(call, name=_NAME) for call in calls], [profile])
-    lines += [_in_words(finding, rules) for finding in advice if finding.severity != "low"]
+    lines += [_in_words(each, rules) for each in advice if each.severity != "low" or (energy and each.winnable_energy)]
     raw = {kernel.name: {**kernel.reading.traits, **kernel.reading.instruction_mix} for kernel in kernels}
     raw |= {call.name: call.reading.traits for call in calls}
     raw |= {f"counters of {launch.name}": launch.counters for launch in profile.launches if launch.counters}

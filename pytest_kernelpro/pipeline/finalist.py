@@ -2,20 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
-from pytest_kernelpro.errors import KernelProError, WorkerError, Wrong
+from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
-from pytest_kernelpro.model import Kernel, TestResult, Verification, Win
+from pytest_kernelpro.measure.energy import Meter
+from pytest_kernelpro.model import Comparison, Energy, Kernel, TestResult, Verification, Win
 from pytest_kernelpro.patch import make_diff, read_source
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import in_words
+from pytest_kernelpro.pipeline.thrift import doubt_about_saving, doubt_about_tie
+from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify.race import Arm, Times, race
 from pytest_kernelpro.verify.runner import Request
@@ -26,6 +30,8 @@ TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
 _TEST_TIMEOUTS = 4
 _MOST_NOISE_MARGIN = 1.0
+# A batch of calls in a loop lasts a tenth of a step of NVML's counter.
+_BATCH_US, _LARGEST_BATCH = 10_000, 200
 _SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
 
 
@@ -35,11 +41,22 @@ class NotFaster(KernelProError):
         self.speedup = speedup
 
 
+@dataclasses.dataclass(frozen=True)
+class EnergyTerms:
+    meter: Meter
+    predicted_saving: float | None
+    # Whether it may win by energy alone, at the original's speed.
+    may_tie: bool
+
+
 class Finalist:
     """`verify()` raises the error that rejects the candidate, or returns its proof."""
 
-    def __init__(self, rig: Rig, files: Mapping[str, str]) -> None:
-        self._rig, self._files = rig, files
+    def __init__(self, rig: Rig, files: Mapping[str, str], energy: EnergyTerms | None = None) -> None:
+        self._rig, self._files, self._energy = rig, files, energy
+        self._may_tie = energy is not None and energy.may_tie
+        self._is_tie = False
+        self.notes: list[str] = []
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
 
@@ -83,6 +100,7 @@ class Finalist:
         self._time_once()
         rig.release(self._checked_worker)
         times, yardstick = self._time_again(against_compile)
+        energy = self._energy_beside(times.compare(yardstick, "candidate"))
         rig.release(*self._fresh_pair)
         sanitizer, files, kernels_after = outside_checks or self._outside_checks()
         assert rig.record.profile
@@ -111,6 +129,8 @@ class Finalist:
             kernels_after=kernels_after,
             old_samples_us=tuple(round(us, 3) for us in times.samples[yardstick][clock]),
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
+            objective="energy" if self._is_tie else "speed",
+            energy=energy,
         )
 
     def _race(self, arms: Mapping[str, Arm], rounds: int, seconds: float) -> Times:
@@ -124,7 +144,7 @@ class Finalist:
                 worker.wait_until_ready()
         arms = {"original": Arm(rig.original), "candidate": Arm(self._checked_worker)}
         comparison = self._race(arms, _FIRST_ROUNDS, _FIRST_SECONDS).compare("original", "candidate")
-        if comparison.speedup <= 1 + rig.settings.min_gain:
+        if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + rig.settings.min_gain:
             raise NotFaster(
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
@@ -152,10 +172,45 @@ class Finalist:
         comparison = times.compare(yardstick, "candidate")
         if comparison.low < 1 + needed:
             reason = f"it is right, but in a fresh process it runs at {in_words(comparison)}"
-            raise NotFaster(f"{reason}, and a win needs {1 + needed:.2f}× at the low end", comparison.speedup)
+            if not self._may_tie:
+                raise NotFaster(f"{reason}, and a win needs {1 + needed:.2f}× at the low end", comparison.speedup)
+            if lack := doubt_about_tie(times, yardstick, "candidate"):
+                raise NotFaster(f"{reason}, and {lack}", comparison.speedup)
+            self._is_tie = True
         if doubt := times.doubt(yardstick, "candidate"):
             raise NotFaster(doubt, 1.0)
         return times, yardstick
+
+    def _energy_beside(self, timed: Comparison) -> Energy | None:
+        """A speed-up stands whatever this finds. A tie stands only on a proven saving."""
+        if self._energy is None:
+            return None
+        tie = f"it is right and runs at {in_words(timed)} of the original's speed"
+        try:
+            energy = self._measure_energy(self._energy, timed)
+        except NotChecked as why:
+            if self._is_tie:
+                raise NotFaster(f"{tie}, but its energy was not measured: {why}", timed.speedup) from None
+            self.notes.append(f"its energy was not measured: {why}")
+            return None
+        if self._is_tie and (lack := doubt_about_saving(energy, self._rig.settings.min_gain)):
+            raise NotFaster(f"{tie}; {energy_in_words(energy)}; {lack}", timed.speedup)
+        return energy
+
+    def _measure_energy(self, terms: EnergyTerms, timed: Comparison) -> Energy:
+        rig = self._rig
+        inputs = rig.fresh()
+        # Writing an output buffer is fine. Updating a value in place would let it drift, and energy follows values.
+        written = rig.original.run(inputs, Request()).changed
+        if written and rig.original.run(inputs | written, Request()).changed:
+            raise NotChecked("each call changes its inputs further, so a loop would not repeat the same work")
+        rig.watch.environment.say(f"{rig.record.name}: measuring energy")
+        old, new = (
+            functools.partial(worker.looping, inputs, max(1, min(int(_BATCH_US / max(us, 1)), _LARGEST_BATCH)))
+            for worker, us in zip(self._fresh_pair, (timed.old_us, timed.new_us), strict=True)
+        )
+        with device_lock.exclusive(rig.record.device):
+            return dataclasses.replace(terms.meter.compare(old, new), predicted_saving=terms.predicted_saving)
 
     def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
         """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""

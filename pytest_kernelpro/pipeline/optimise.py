@@ -2,24 +2,27 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import KernelProError, NotChecked
-from pytest_kernelpro.model import Candidate, Search, Win
+from pytest_kernelpro.model import Candidate, CandidateOutcome, Search, Win
 from pytest_kernelpro.patch import read_diff
 from pytest_kernelpro.pipeline import lineup
 from pytest_kernelpro.pipeline.allowance import Allowance
 from pytest_kernelpro.pipeline.check import Check
 from pytest_kernelpro.pipeline.feedback import feedback_on
-from pytest_kernelpro.pipeline.finalist import Finalist, NotFaster
+from pytest_kernelpro.pipeline.finalist import EnergyTerms, Finalist, NotFaster
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.problem import describe, identity
 from pytest_kernelpro.pipeline.remote import cluster_for
 from pytest_kernelpro.pipeline.rig import Rig
-from pytest_kernelpro.pipeline.screening import Screener, in_words, patched_files, rejection
+from pytest_kernelpro.pipeline.screening import Screener, patched_files, rejection
+from pytest_kernelpro.pipeline.thrift import Thrift
 from pytest_kernelpro.proposers.agent import Mailbox
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
+from pytest_kernelpro.report import claims
 from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.search import loop
 from pytest_kernelpro.search.journal import Journal
@@ -37,6 +40,20 @@ _REMEDY = (
 )
 
 
+def finalists(tree: Tree, thrift: Thrift | None) -> Iterator[tuple[Node, bool]]:
+    """In the order of verification, each with whether it may win by energy alone. Those come after every speed-up."""
+
+    def faster() -> list[Node]:
+        return [node for node in tree.ranking() if node.evaluation.outcome == "faster"][:MAX_FINALISTS]
+
+    for fastest in faster()[:1]:
+        if thrift:
+            yield from ((node, False) for node in thrift.thriftier_than(fastest) if thrift.keeps_pace(node, fastest))
+    yield from ((node, False) for node in faster())
+    if thrift:
+        yield from ((node, True) for node in thrift.thriftier_than(tree.root))
+
+
 class Optimiser:
     def __init__(self, check: Check, record: KernelCall, allowance: Allowance, share: tuple[float, float]) -> None:
         self._check, self._record, self._allowance, self._share = check, record, allowance, share
@@ -45,11 +62,14 @@ class Optimiser:
         calls = [call for call in check.calls if call.name == record.name]
         kernels = record.own_kernels(check.inspection.kernels) or check.inspection.kernels
         rules, profile = self._environment.rules, record.profile
-        diagnoses, raw = feedback_on(rules, kernels, calls, record.metrics(), profile.roofline, profile)
+        diagnoses, raw = feedback_on(
+            rules, kernels, calls, record.metrics(), profile.roofline, profile, energy=self._settings.energy
+        )
         original = Evaluation("not-faster", "the original", 1.0, diagnoses, raw)
         self._tree = Tree(original, greedy=self._settings.search == "greedy")
         self._notes: list[str] = []
         self._win: Win | None = None
+        self._thrift: Thrift | None = None
 
     def run(self) -> tuple[Search, list[Candidate]]:
         began = device_lock.clock()
@@ -59,6 +79,8 @@ class Optimiser:
                 device_lock.shared(self._record.device),
                 Rig(self._check.test_id, self._check.watch, self._record, self._check.inspection) as rig,
             ):
+                if self._settings.energy:
+                    self._take_up_energy(rig)
                 given = self._settings.candidate
                 summary = self._judge_given(rig, given) if given else self._search_with_journal(rig)
                 if self._win and rig.test_passes_on_zeros():
@@ -71,6 +93,14 @@ class Optimiser:
         notes = tuple(dict.fromkeys(self._notes))
         search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
+
+    def _take_up_energy(self, rig: Rig) -> None:
+        try:
+            self._thrift = Thrift(rig, self._problem.sources, self._tree, self._notes)
+        except NotChecked as why:
+            self._notes.append(f"energy was left out: {why}")
+        else:
+            self._problem = dataclasses.replace(self._problem, saves_energy=self._thrift.can_count)
 
     def _candidate(self, node: Node) -> Candidate:
         proposal, evaluation = node.proposal, node.evaluation
@@ -93,27 +123,34 @@ class Optimiser:
             "given", f"the diff in {Path(diff_file).name}", read_diff(self._environment.cwd / diff_file)
         )
         node = self._tree.add(self._tree.root, proposal, Evaluation("invalid", "it was not judged"))
-        self._verify(rig, node)
+        self._verify(rig, node, may_tie=True)
+        if self._win and self._win.objective == "energy":
+            return f"the given candidate is {node.evaluation.reason}"
         return f"the given candidate is {node.evaluation.outcome}: {node.evaluation.reason}"
 
     def _search_with_journal(self, rig: Rig) -> str:
         settings, folder = self._settings, self._environment.report_folder
         stem = f"{slug(self._check.test_id, self._record.name)}-{identity(self._check, self._problem)}"
+        original = self._tree.root.evaluation
         with Journal(folder / "journal" / f"{stem}.jsonl", self._tree) as journal:
             if earlier := len(self._tree.nodes) - 1:
                 self._notes.append(f"resumed from its journal, which held {counted(earlier, 'candidate')}")
+            if settings.ask and any(launch.counters for launch in self._problem.profile.launches):
+                self._tree.root.evaluation = original
+                journal.amend(self._tree.root)  # so that later rounds can do without ncu
             mailbox = Mailbox(folder / "prompts", stem, self._problem, self._tree, journal)
             ending = ""
             if settings.tell:
                 self._take_replies(rig, journal, mailbox)
             elif not settings.ask:
                 ending = f"; the search stopped as {self._search(rig, journal)}"
-            if settings.tell or not settings.ask:
+            if (settings.tell or not settings.ask) and not settings.screen_only:
                 self._verify_best(rig, journal)
             if settings.ask:
                 self._notes += [f"answer {path}" for path in mailbox.ask(settings.ask, settings.feedback)]
             self._notes += mailbox.notes
-        found = f"{self._win.idea}: {in_words(self._win.comparison)}" if self._win else "no verified speed-up"
+        found = f"{self._win.idea}: {claims.gain(self._win)}" if self._win else "no verified speed-up"
+        found = "screened only, so nothing was verified" if settings.screen_only else found
         return f"{found}, from {counted(len(self._tree.nodes) - 1, 'candidate')}{ending}"
 
     def _take_replies(self, rig: Rig, journal: Journal, mailbox: Mailbox) -> None:
@@ -143,6 +180,7 @@ class Optimiser:
         self._notes += obstacles if quick else []
         names = [proposer.name for proposer in (*writers, *quick)]
         terms = repr((names, settings.budget, settings.max_candidates, settings.max_tokens, settings.max_dollars))
+        terms += "" if self._stops_early else " to the end"
         if journal.finished_with == terms:
             return "it had been done before, and the kernel is unchanged"
 
@@ -178,6 +216,11 @@ class Optimiser:
         self._notes += search.notes + ([f"{ledger.tokens:,.0f} tokens used"] if ledger.tokens else [])
         return stopped
 
+    @property
+    def _stops_early(self) -> bool:
+        """At the roofline, or with no gain in speed lately, there may still be energy to save."""
+        return self._settings.stop_early and not self._problem.saves_energy
+
     def _budget(self, journal: Journal, has_model: bool) -> loop.Budget:
         profile, settings = self._problem.profile, self._settings
         floor_us = profile.roofline.floor_us if profile.roofline else 0
@@ -185,6 +228,8 @@ class Optimiser:
         default = SECONDS_WITH_A_MODEL if has_model else DEFAULT_SECONDS
         seconds = (default if settings.budget is None else settings.budget) - journal.seconds_spent
         candidates = min(settings.max_candidates, len(self._tree.nodes) - 1 + self._share[1])
+        if not self._stops_early:
+            return loop.Budget(min(seconds, self._share[0]), int(candidates))
         # A floor that the kernel already beats is no floor: the call does less than its inputs suggest.
         return loop.Budget(
             min(seconds, self._share[0]), int(candidates), good_enough if good_enough > 1.1 else math.inf, _PATIENCE
@@ -198,20 +243,24 @@ class Optimiser:
         self._environment.say(f"{where}: {result}, {node.proposal.idea}")
 
     def _verify_best(self, rig: Rig, journal: Journal) -> None:
-        faster = [node for node in self._tree.ranking() if node.evaluation.outcome == "faster"]
-        for node in faster[:MAX_FINALISTS]:
+        if self._thrift:
+            self._thrift.remember_in(journal)
+        for node, may_tie in finalists(self._tree, self._thrift):
             self._environment.say(f"{self._record.name}: verifying #{node.id}")
-            self._verify(rig, node)
+            self._verify(rig, node, may_tie=may_tie)
             journal.amend(node)
             if self._win:
                 return
 
-    def _verify(self, rig: Rig, node: Node) -> None:
+    def _verify(self, rig: Rig, node: Node, *, may_tie: bool = False) -> None:
         try:
-            finalist = Finalist(rig, patched_files(rig, node.proposal.diff, self._problem.sources))
+            files, thrift = patched_files(rig, node.proposal.diff, self._problem.sources), self._thrift
+            energy = EnergyTerms(thrift.meter, thrift.predicted_saving(node), may_tie) if thrift else None
+            finalist = Finalist(rig, files, energy)
             self._win = finalist.verify(node, against_compile=self._is_worth_compiling(node))
-            comparison = self._win.comparison
-            verdict = Evaluation("faster", f"verified at {in_words(comparison)}", comparison.speedup)
+            self._notes += finalist.notes
+            outcome: CandidateOutcome = "faster" if self._win.objective == "speed" else "not-faster"
+            verdict = Evaluation(outcome, f"verified at {claims.gain(self._win)}", self._win.comparison.speedup)
         except NotFaster as error:
             verdict = Evaluation("not-faster", str(error), error.speedup)
         except KernelProError as error:

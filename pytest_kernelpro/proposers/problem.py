@@ -33,6 +33,8 @@ class Problem:
     outline: CallOutline | None = None
     # The advice on the kernel as it is.
     findings: tuple[Finding, ...] = ()
+    # Whether energy is the second objective.
+    saves_energy: bool = False
 
     @property
     def function(self) -> ast.FunctionDef | None:

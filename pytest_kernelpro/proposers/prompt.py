@@ -26,6 +26,11 @@ _TENSOR_CORES = {
     10: "tcgen05.mma with 64 or 128 rows and N up to 256, accumulating in tensor memory; TMA and clusters",
     12: "mma.m16n8k16 for fp16 and bf16, m16n8k32 for fp8; TMA",
 }
+_ENERGY = (
+    "Energy is a second objective. Speed comes first, and among equally fast versions the one that uses less energy "
+    "wins, even if it is only as fast as the original. Energy goes to DRAM traffic, sectors that are fetched and not "
+    "used, spills, and every instruction that is executed."
+)
 
 INSTRUCTIONS = """\
 You make kernels faster. Your reply becomes a patch that a maintainer will review, so write clear, commented code.
@@ -119,6 +124,7 @@ def _task(problem: Problem) -> str:
             f"The GPU is {problem.arch}: {problem.multiprocessors} multiprocessors, each with 65,536 registers, and up "
             f"to {gpu.shared_bytes >> 10} KiB of shared memory a block. Tensor cores: {_TENSOR_CORES[generation]}."
         )
+    lines += [_ENERGY] if problem.saves_energy else []
     lines += [f"Write {_LANGUAGES[problem.language]}.", f"Installed: {', '.join(problem.toolchain)}."]
     lines += ["The test calls it with:", *(f"- {line}" for line in problem.inputs)]
     return "\n".join(lines) + f"\n\n# The original\nYou may change only these files.\n\n{_files(problem.sources)}"

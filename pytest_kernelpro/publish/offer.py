@@ -51,14 +51,17 @@ class Offer:
 
     @property
     def title(self) -> str:
-        return f"Speed up {markdown.one_line(self.search.kernel[:120])} by {self.win.comparison.speedup:.2f}×"
+        name, saved = markdown.one_line(self.search.kernel[:120]), claims.energy_saved(self.win)
+        if saved is not None:
+            return f"Cut the energy of {name} by {saved:.1%}"
+        return f"Speed up {name} by {self.win.comparison.speedup:.2f}×"
 
     @property
     def commit_message(self) -> str:
         win = self.win
         lines = (
             f"What changed: {win.idea}",
-            f"Verified at {claims.interval(win.comparison)} on {win.device}",
+            f"Verified at {claims.gain(win)} on {win.device}",
             f"Written by: {claims.author(win.proposer)}",
         )
         return "\n".join([self.title, "", *map(markdown.one_line, lines)])
@@ -79,7 +82,7 @@ def offers_in(results: Sequence[TestResult]) -> list[Offer]:
     found = [Offer(result, search, search.win) for result in results for search in result.searches if search.win]
     offers: list[Offer] = []
     taken: set[str] = set()
-    for offer in sorted(found, key=lambda offer: -offer.win.comparison.speedup):
+    for offer in sorted(found, key=lambda offer: (offer.win.objective != "speed", -offer.win.comparison.speedup)):
         if taken.isdisjoint(keys := (offer.branch, offer.fingerprint)):
             taken.update(keys)
             offers.append(offer)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kernelpro.model import Candidate, Comparison, Finding, TestResult, Win
+from pytest_kernelpro.model import Candidate, Comparison, Energy, Estimate, Finding, TestResult, Win
 from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
@@ -33,6 +33,44 @@ def author(proposer: str) -> str:
 
 def interval(comparison: Comparison) -> str:
     return f"{comparison.speedup:.2f}× (99% interval {comparison.low:.2f} to {comparison.high:.2f})"
+
+
+def _saving(energy: Energy) -> str:
+    saving = energy.saving
+    if energy.verdict == "inconclusive":
+        return f"energy inconclusive (99% interval of the saving {saving.low:.1%} to {saving.high:.1%})"
+    least, most = sorted((abs(saving.low), abs(saving.high)))
+    return f"{abs(saving.mean):.1%} {energy.verdict} energy (99% interval {least:.1%} to {most:.1%})"
+
+
+def _millijoules(estimate: Estimate) -> str:
+    return f"{estimate.mean:.4g} ± {estimate.high - estimate.mean:.2g} mJ"
+
+
+def energy_in_words(energy: Energy) -> str:
+    calls = f"{_millijoules(energy.old_mj)} a call before and {_millijoules(energy.new_mj)} after"
+    predicted = energy.predicted_saving
+    proxy = "was not counted"
+    if predicted is not None:
+        proxy = f"predicted {abs(predicted):.1%} {'less' if predicted >= 0 else 'more'}"
+    return f"{_saving(energy)}: {calls}, above {energy.idle_watts:.0f} W idle; the proxy {proxy}"
+
+
+def energy_saved(win: Win) -> float | None:
+    """Only for a patch that wins by energy alone."""
+    return win.energy.saving.mean if win.energy and win.objective == "energy" else None
+
+
+def gain(win: Win) -> str:
+    """What the patch is offered for."""
+    if win.energy and win.objective == "energy":
+        return f"{_saving(win.energy)} with no loss of speed"
+    return interval(win.comparison)
+
+
+def headline(win: Win) -> str:
+    saved = energy_saved(win)
+    return f"{win.comparison.speedup:.2f}×" if saved is None else f"{saved:.1%} less energy"
 
 
 def prospect(finding: Finding) -> str:
@@ -99,6 +137,7 @@ def proof(win: Win) -> list[tuple[str, str]]:
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
         ("Tolerance", checks.tolerance),
         ("Peak memory", f"{size(checks.peak_bytes)}; the original's is {size(checks.original_peak_bytes)}"),
+        ("Energy", energy_in_words(win.energy) if win.energy else ""),
         ("Sanitizer", checks.sanitizer),
         ("Isolation", checks.isolation),
     ]
@@ -114,6 +153,8 @@ def gaps_in_proof(win: Win) -> Iterator[str]:
     if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
     yield f"Its speed was measured only at the test's sizes, on {win.device}."
+    if win.energy:
+        yield "Its energy is the whole card's, in a loop on one set of inputs; another program on the card would count."
     yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_kernelpro.measure.launch_class import class_and_floor
-from pytest_kernelpro.model import Finding, Search, TestResult
+from pytest_kernelpro.model import Finding, Objective, Search, TestResult
 from pytest_kernelpro.report import claims, terminal
 from pytest_kernelpro.wording import counted
 
@@ -73,7 +73,10 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
     win = search.win
     assert win
     name = escape(search.kernel)
-    yield f"This patch speeds up {name} by **{claims.interval(win.comparison)}** on {escape(win.device)}."
+    if win.objective == "energy":
+        yield f"With this patch {name} uses **{claims.gain(win)}** on {escape(win.device)}."
+    else:
+        yield f"This patch speeds up {name} by **{claims.interval(win.comparison)}** on {escape(win.device)}."
     yield f"What changed: {escape(win.idea)}"
     yield _table(["Version", "Median", "Patch against it"], claims.timings(win))
     yield "### Diagnosis"
@@ -100,6 +103,15 @@ def run_summary(results: Sequence[TestResult], targets: Sequence[str]) -> str:
     return _fit(_summary_blocks(results, targets))
 
 
+def _patches(results: Sequence[TestResult], objective: Objective) -> list[str]:
+    return [
+        f"{search.kernel}: {claims.gain(win)} on {win.device}; {win.idea}. Author: {claims.author(win.proposer)}"
+        for result in results
+        for search in result.searches
+        if (win := search.win) and win.objective == objective
+    ]
+
+
 def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str]) -> Iterator[str]:
     yield f"## kernelpro: {claims.verdict(results).text}"
     yield f"{terminal.tally(results)}."
@@ -111,13 +123,8 @@ def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str]) -> It
             yield from blocking
     lists = {
         "Failed by themselves": [r.id for r in results if not r.passed and not r.blocked_by],
-        "Verified speed-ups": [
-            f"{search.kernel}: {claims.interval(win.comparison)} on {win.device}; {win.idea}. "
-            f"Author: {claims.author(win.proposer)}"
-            for result in results
-            for search in result.searches
-            if (win := search.win)
-        ],
+        "Verified speed-ups": _patches(results, "speed"),
+        "Verified energy savings": _patches(results, "energy"),
         "Not fully checked": [f"{r.id}: {reason}" for r in results for reason in r.reasons],
         "Rules not evaluated": [text for r in results if r.profiles for text in claims.unevaluated(r)],
         "Improved": [f"{r.id}: {text}" for r in results for text in r.improvements],

@@ -132,7 +132,7 @@ def progress(candidates: Sequence[Candidate]) -> Plot | None:
         return None
     x = Axis(0, 1.08 * last_s, LEFT, RIGHT)
     y = Axis(0, 1.15 * max(1.0, *(speedup for _, speedup in timed)), BOTTOM, TOP)
-    plot = Plot("Best so far", "seconds of search", x.ticks(), "speed-up", y.ticks("{:g}×".format))
+    plot = Plot("Best so far", "seconds of search", x.ticks(), "relative speed", y.ticks("{:g}×".format))
     best, steps = 1.0, [(x(0), y(1))]
     for candidate, speedup in sorted(timed, key=lambda pair: pair[0].at_s):
         if candidate.outcome == "faster" and speedup > best:

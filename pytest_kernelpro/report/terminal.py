@@ -45,6 +45,8 @@ def search_lines(search: Search, folder: Path) -> Iterator[str]:
     yield f"{search.kernel}: {search.summary}"
     if win := search.win:
         yield f"  {duration(win.comparison.old_us)} -> {duration(win.comparison.new_us)} on {win.device}"
+        if win.energy:
+            yield f"  {claims.energy_in_words(win.energy)}"
         if reference := win.against_reference:
             yield f"  {reference.speedup:.0%} of the reference's speed ({duration(reference.old_us)}) in the same run"
         if compiled := win.against_compile:

@@ -31,6 +31,7 @@ class Row:
     time_us: float | None
     roofline_share: float | None
     speedup: float | None
+    energy_saved: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,19 +62,21 @@ class Mix:
 
 def row(result: TestResult) -> Row:
     status = claims.status(result)
-    speedup = max((win.comparison.speedup for win in claims.wins(result)), default=None)
+    speedup = max((win.comparison.speedup for win in claims.wins(result) if win.objective == "speed"), default=None)
+    saved = max(filter(None, map(claims.energy_saved, claims.wins(result))), default=None)
     slowest = max(result.profiles, key=lambda profile: profile.median_us, default=None)
     floor = floor_us(slowest) if slowest and slowest.median_us else None
     names = [*(profile.name for profile in result.profiles), *(kernel.name for kernel in result.kernels)]
     return Row(
         result,
         status,
-        urgency=0 if status.tone == "bad" else 1 if speedup else 2 if status.tone == "warn" else 3,
+        urgency=0 if status.tone == "bad" else 1 if speedup or saved else 2 if status.tone == "warn" else 3,
         kernels=list(dict.fromkeys([*names, *(call.name for call in result.calls)])),
         codes=list(dict.fromkeys([*result.blocked_by, *(finding.code for finding in result.findings)])),
         time_us=slowest.median_us if slowest else None,
         roofline_share=floor / slowest.median_us if slowest and floor else None,
         speedup=speedup,
+        energy_saved=saved,
     )
 
 

@@ -28,6 +28,8 @@ class Journal:
         self.times_asked = 0
         # The proposers and limits with which the search last came to its end.
         self.finished_with = ""
+        # The energy proxy of each node that has been counted.
+        self.energy_pj: dict[int, float] = {}
 
     def __enter__(self) -> "Journal":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +76,8 @@ class Journal:
         elif "asked" in record:
             self.asked[record["asked"]] = nodes[record["node"]].id, record["state"]
             self.times_asked += 1
+        elif "energy_pj" in record:
+            self.energy_pj[nodes[record["node"]].id] = float(record["energy_pj"])
         elif "answered" in record:
             del self.asked[record["answered"]]
         self.finished_with = record.get("finished", self.finished_with)
@@ -94,6 +98,9 @@ class Journal:
 
     def amend(self, node: Node) -> None:
         self._append({"node": node.id, "verdict": node.evaluation})
+
+    def note_energy(self, node: Node, picojoules: float) -> None:
+        self._append({"node": node.id, "energy_pj": picojoules})
 
     def spend(self, **totals: float) -> None:
         """`seconds`, `tokens` and `dollars` so far."""

@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.arena import Arena, Slot, new_descriptor, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.process import Process, let_others_time
-from pytest_kernelpro.worker.tree import copy_project
+from pytest_kernelpro.worker.tree import copy_project, write_into
 
 _POOL_SIZE = 3
 _START_S = 60.0
@@ -54,6 +54,13 @@ class Job:
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
+
+
+def _described(inputs: Inputs, slots: Mapping[str, Slot]) -> Message:
+    return {
+        "slots": {name: slot.to_json() for name, slot in slots.items()},
+        "scalars": {name: value for name, value in inputs.items() if name not in slots},
+    }
 
 
 class Worker:
@@ -107,10 +114,7 @@ class Worker:
             content = (
                 files[name].encode(errors="surrogateescape") if name in files else (self._source / name).read_bytes()
             )
-            if not (self.tree / name).parent.resolve().is_relative_to(self.tree):
-                raise PatchError(f"{name} lies behind a link that leaves the project")
-            (self.tree / name).unlink(missing_ok=True)
-            (self.tree / name).write_bytes(content)
+            write_into(self.tree, name, content)
         self._files, self._state, self.loads = files, "loading", self.loads + 1
         job = self.job
         self._process.signal(signal.SIGCONT)
@@ -221,6 +225,32 @@ class Worker:
                 if request.precise:  # or every later call would be given room for fp64 results
                     self._output_ends = usual_ends
 
+    @contextmanager
+    def looping(self, inputs: Inputs, calls: int) -> Iterator[Callable[[], int]]:
+        """The function queues that many calls behind the last ones. On leaving, all of them have ended."""
+        self.wait_until_ready()
+        slots, ends = plan(tensors_in(inputs), keep_layout=True)
+        with torch.no_grad():
+            self._inputs.reserve(ends)
+            for name, slot in slots.items():
+                write(self._inputs.tensor(slot), inputs[name])
+        if on_gpu := device_of(inputs).type == "cuda":
+            torch.cuda.synchronize()
+        message = {"do": "loop", "arena": self._inputs.describe(), **_described(inputs, slots)}
+
+        def queue(count: int) -> int:
+            self._process.send(message | {"calls": count})
+            if "raised" in (reply := self._receive(self.job.timeout_s)):
+                self._process.end()
+                raise WorkerDied(f"raised {reply['raised']}, when called in a loop")
+            return count
+
+        self._process.signal(signal.SIGCONT)
+        yield lambda: queue(calls)
+        queue(0)
+        if not on_gpu:
+            self._process.signal(signal.SIGSTOP)
+
     def _call(self, inputs: Inputs, slots: dict[str, Slot], request: Request, large: bool) -> tuple[Message, float]:
         if request.poison is not None:
             for span in self._inputs.spans(slots):
@@ -234,8 +264,7 @@ class Worker:
         message = {
             "do": "call",
             "request": dataclasses.asdict(request),
-            "slots": {name: slot.to_json() for name, slot in slots.items()},
-            "scalars": {name: value for name, value in inputs.items() if name not in slots},
+            **_described(inputs, slots),
             "arenas": [self._inputs.describe(), self._outputs.describe()],
             "release": large and not request.keep_outputs,
         }

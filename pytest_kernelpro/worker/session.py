@@ -19,7 +19,7 @@ from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.verify.judge import is_large
-from pytest_kernelpro.worker import outputs, server
+from pytest_kernelpro.worker import loop, outputs, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.global_state import GlobalState
@@ -41,7 +41,7 @@ class Host:
     def __init__(self, channel: Channel, inputs: Arena, outputs_arena: Arena) -> None:
         self.channel, self.arenas = channel, (inputs, outputs_arena)
         self.state = GlobalState()
-        self.state.watch(clock, server, outputs, server.Server)
+        self.state.watch(clock, server, loop, outputs, server.Server)
         self.opened: set[str] = set()
         self.spawned = False
         self.tracing: Tracing | None = None
@@ -168,8 +168,11 @@ class _Test(triton_adapter.Listener):
             call.forget_values()
             torch.cuda.empty_cache()
         host.channel.send({"shapes": shapes})
-        while (message := host.channel.receive())["do"] == "call":
-            host.channel.send(calls.answer(message) | self._after_call())
+        while (message := host.channel.receive())["do"] in ("call", "loop"):
+            if message["do"] == "loop":
+                host.channel.send(loop.queue_calls(call, host.arenas[0], message))
+            else:
+                host.channel.send(calls.answer(message) | self._after_call())
         self.next_message = message
         raise _Served
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, PatchError
 
 MAX_FILES = 100_000
 # Larger files are data, and are linked. Libraries are copied whatever their size, as a build may write them.
@@ -56,6 +56,14 @@ def _copy_file(root: Path, source: Path, tree: Path, target: Path) -> None:
             target.chmod(source.stat().st_mode | 0o200)
     except (FileNotFoundError, PermissionError):  # gone meanwhile, or not ours to read; the test will say if it matters
         pass
+
+
+def write_into(tree: Path, name: str, content: bytes) -> None:
+    """Replace a file of a copy, and never what a link there points at."""
+    if not (tree / name).parent.resolve().is_relative_to(tree):
+        raise PatchError(f"{name} lies behind a link that leaves the project")
+    (tree / name).unlink(missing_ok=True)
+    (tree / name).write_bytes(content)
 
 
 class Redirect(importlib.abc.MetaPathFinder):

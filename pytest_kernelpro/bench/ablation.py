@@ -1,0 +1,151 @@
+"""Running each arm on each task as a project of its own, with all state in one folder."""
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kernelpro.bench import arms
+from pytest_kernelpro.bench.arms import Arm, Terms, Trial
+from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
+from pytest_kernelpro.bench.suite import Suite
+from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.report.files import read_results
+from pytest_kernelpro.storage import locked
+from pytest_kernelpro.wording import counted
+
+_PROMPT, _REPLY = ".prompt.md", ".reply.md"
+# How a search's summary ends when it has had its whole budget, or all that its proposers can give.
+_FAIR_ENDS = (" candidates", "no more ideas", "the kernel is unchanged")
+
+
+@dataclass
+class Ablation:
+    # Its settings are those that every arm shares.
+    suite: Suite
+    budget: int
+    verifies: bool = False
+    # Above 0, replies come through files, this many to a round.
+    per_round: int = 0
+
+    @property
+    def exchange(self) -> Path:
+        """One flat folder whose names do not tell the arm, so that whoever answers sees nothing but the prompt."""
+        return self.suite.folder / "prompts"
+
+    def run(self, tasks: Sequence[Task], chosen: Sequence[Arm], jobs: int = 1) -> list[Trial]:
+        """Takes each trial as far as it can go now: to its end, or through one round."""
+        with locked(self.suite.folder):
+            self._check_terms()
+            trials = {(task, arm): self._stored(task, arm) for task in tasks for arm in chosen}
+            due = [key for key, trial in trials.items() if self._is_due(trial)]
+            self.suite.say(f"running {len(due)} of {counted(len(trials), 'trial')}")
+            outlooks = {task: look_ahead(task) for task in dict.fromkeys(task for task, _ in due)}
+            memory = Memory(self.suite.device)
+
+            def advance(task: Task, arm: Arm) -> None:
+                with memory.holding(outlooks[task].device_bytes):
+                    trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
+                arms.save(self._project(task, arm) / "trial.json", trial)
+                used = counted(len(trial.speedups), "candidate")
+                self.suite.say(f"{task.name}, {arm.name}: {trial.score:.2f}× from {used}. {trial.note}".rstrip())
+
+            side_by_side(advance, due, jobs)
+        return list(trials.values())
+
+    def unanswered(self, trials: Sequence[Trial]) -> list[Path]:
+        names = sorted(name for trial in trials for name in trial.waiting)
+        return [self.exchange / (name + _PROMPT) for name in names if not (self.exchange / (name + _REPLY)).is_file()]
+
+    def _check_terms(self) -> None:
+        """Journals would carry one machine's or one proposer's candidates into another's trial."""
+        path, terms = self.suite.folder / "terms.json", Terms(self.suite.terms, bool(self.per_round))
+        if not path.exists():
+            arms.save(path, terms)
+        then, now = ({**each.suite, "--files": each.through_files} for each in (arms.load(Terms, path), terms))
+        for name, value in now.items():
+            if then.get(name) != value:
+                raise ConfigError(
+                    f"{path.parent} was begun with {name} {then.get(name)}, not {value}; use the same, or another --out"
+                )
+
+    def _suite_of(self, arm: Arm, **settings: object) -> Suite:
+        own = self.suite.settings | vars(arm) | settings
+        return dataclasses.replace(self.suite, folder=self.suite.folder / "arms" / arm.name, settings=own)
+
+    def _project(self, task: Task, arm: Arm) -> Path:
+        return self._suite_of(arm).project_of(task)
+
+    def _stored(self, task: Task, arm: Arm) -> Trial:
+        path = self._project(task, arm) / "trial.json"
+        if not path.exists():
+            return Trial(task.name, task.digest, arm)
+        trial = arms.load(Trial, path)
+        if trial.digest != task.digest:
+            shutil.rmtree(path.parent)
+            return Trial(task.name, task.digest, arm)
+        if (begun := len(trial.speedups) + len(trial.waiting)) > self.budget:
+            raise ConfigError(f"{path.parent} has gone to {begun} candidates; raise --candidates, or use another --out")
+        return trial
+
+    def _is_due(self, trial: Trial) -> bool:
+        if trial.waiting:  # a whole round at once, or the order in which replies came would shape the tree
+            return not self.unanswered([trial])
+        return trial.failed or (trial.budget, trial.verifies) != (self.budget, self.verifies)
+
+    def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> Trial:
+        to_ask = min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
+        # Only a prompt about the original shows counters, and the journal keeps them from the first round.
+        counts = trial.arm.feedback != "none" and not (self.per_round and (trial.speedups or trial.waiting))
+        project = self._suite_of(
+            trial.arm,
+            max_candidates=self.budget,
+            stop_early=False,
+            screen_only=not self.verifies or to_ask > 0,
+            counters=counts and self.suite.settings.get("counters", False),
+        ).write_project(task, outlook)
+        flags = ["--kernelpro-tell", *([f"--kernelpro-ask={to_ask}"] if to_ask else [])] if self.per_round else []
+        for name in trial.waiting:
+            shutil.copyfile(self.exchange / (name + _REPLY), project / REPORT / "prompts" / (name + _REPLY))
+        status = run_pytest(project, flags)
+        try:
+            (result,), _ = read_results(project / REPORT)
+        except (ConfigError, ValueError):
+            trial = dataclasses.replace(trial, note=f"pytest exited with {status}", failed=True)
+        else:
+            trial = self._with_result(trial, result)
+        if trial.failed:
+            return dataclasses.replace(trial, note=f"{trial.note}; see {project / LOG}")
+        for name in trial.waiting:
+            self.exchange.mkdir(exist_ok=True)
+            shutil.copyfile(project / REPORT / "prompts" / (name + _PROMPT), self.exchange / (name + _PROMPT))
+        return trial
+
+    def _with_result(self, trial: Trial, result: TestResult) -> Trial:
+        if not result.searches:
+            return dataclasses.replace(trial, note="; ".join(result.reasons) or "it was not searched", failed=True)
+        search, found = result.searches[0], result.candidates
+        if search.summary.startswith(("not searched", "the search failed")):
+            return dataclasses.replace(trial, note=search.summary, failed=True)
+        asked = [Path(note).name.removesuffix(_PROMPT) for note in search.notes if note.startswith("answer ")]
+        unusable = [note for note in search.notes if note.endswith("mend it and tell again")]
+        # In the last round nothing is asked, so a reply that could not be read shows only in its note.
+        waiting = dict.fromkeys([*(note.partition(_REPLY)[0] for note in unusable), *asked])
+        troubles = [note for note in search.notes if note.startswith(("claude", "command:"))]
+        is_short = len(found) < self.budget and not self.per_round
+        cut_off = is_short and (bool(troubles) or not search.summary.endswith(_FAIR_ENDS))
+        return dataclasses.replace(
+            trial,
+            budget=self.budget,
+            verifies=self.verifies,
+            speedups=tuple((each.speedup or 1.0) if each.outcome == "faster" else 1.0 for each in found),
+            working=sum(each.outcome in ("faster", "not-faster") for each in found),
+            verified_speedup=search.win.comparison.speedup if search.win and search.win.objective == "speed" else 1.0,
+            waiting=tuple(waiting),
+            had_counters=trial.had_counters or any(each.counters for one in result.profiles for each in one.launches),
+            note="; ".join(unusable or troubles or ([search.summary.rpartition("; ")[2]] if is_short else [])),
+            failed=cut_off,
+        )

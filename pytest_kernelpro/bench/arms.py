@@ -1,0 +1,85 @@
+"""The arms of an ablation, what one of them found on one task, and how that is stored."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.storage import write_atomically
+
+T = TypeVar("T")
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Arm:
+    feedback: str = "diagnoses"
+    search: str = "tree"
+
+    @property
+    def name(self) -> str:
+        return f"{self.feedback}-{self.search}"
+
+
+# For each factor, the arms that are compared in pairs. They differ in nothing else.
+CONTRASTS = {
+    "feedback": [(Arm(), Arm("raw")), (Arm(), Arm("none")), (Arm("raw"), Arm("none"))],
+    "search": [(Arm(), Arm(search="greedy"))],
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all the trials in one folder share."""
+
+    suite: dict[str, Any]
+    through_files: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One arm on one task."""
+
+    task: str
+    digest: str
+    arm: Arm
+    # The limit on candidates, and whether the best was to be verified, when it last ran.
+    budget: int = 0
+    verifies: bool = False
+    # For each candidate in turn its speed-up, or 1.0 unless the timer found it faster.
+    speedups: tuple[float, ...] = ()
+    working: int = 0
+    verified_speedup: float = 1.0
+    # The names of the prompts that wait for a reply.
+    waiting: tuple[str, ...] = ()
+    had_counters: bool = False
+    note: str = ""
+    # It did not get as far as a result, and is run again next time.
+    failed: bool = False
+
+    def best(self, candidates: int | None = None) -> float:
+        return max(self.speedups[:candidates], default=1.0)
+
+    @property
+    def score(self) -> float:
+        return self.verified_speedup if self.verifies else self.best()
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.budget) and not self.failed and not self.waiting
+
+
+def save(path: Path, value: Trial | Terms) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **vars(value)}, default=vars, indent=1) + "\n")
+
+
+def load(kind: type[T], path: Path) -> T:
+    try:
+        document = json.loads(path.read_bytes())
+        if document.pop("format") > FORMAT:
+            raise ConfigError(f"{path} has a newer format than this release reads. Upgrade pytest-kernelpro")
+        return from_json(kind, document)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ConfigError(f"{path} is damaged ({error!r}); delete its folder to begin that again") from None

@@ -1,0 +1,58 @@
+"""Running the projects of several tasks side by side."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+REPORT = "reports/kernelpro"
+LOG = "pytest.log"
+
+
+class Memory:
+    """Lets tasks run side by side as long as they fit on the device together."""
+
+    def __init__(self, device: str) -> None:
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.total = torch.cuda.mem_get_info()[0] if device == "cuda" else host_bytes
+        self._free: float = self.total
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def holding(self, wanted: float) -> Iterator[None]:
+        wanted = min(wanted, self.total)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= wanted)
+            self._free -= wanted
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += wanted
+                self._changed.notify_all()
+
+
+def side_by_side(function: Callable[..., None], arguments: Iterable[Sequence[Any]], jobs: int) -> None:
+    """After an error or Ctrl-C, those that have not begun never do."""
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for future in [pool.submit(function, *each) for each in arguments]:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_pytest(project: Path, flags: Sequence[str] = ()) -> int:
+    (project / REPORT / "results.json").unlink(missing_ok=True)
+    command = [sys.executable, "-m", "pytest", "-q", "--kernelpro", "--tb=short", "-p", "no:cacheprovider", *flags]
+    # With CI's variables, each task would write its own summary to the job.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))}
+    with (project / LOG).open("w") as log:
+        return subprocess.call(command, cwd=project, stdout=log, stderr=log, env=environment)

@@ -1,0 +1,23 @@
+"""Inside a worker: one call over and over, while the judge reads the energy counter."""
+
+import torch
+
+from pytest_kernelpro.capture.call import Call, device_of
+from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.worker.arena import Arena, Slot
+from pytest_kernelpro.worker.channel import Message
+
+
+def queue_calls(call: Call, arena: Arena, message: Message) -> Message:
+    """Waits for the last batch and not for this one, so that the GPU stays busy while the judge reads."""
+    try:
+        arena.attach(message["arena"])
+        inputs = {name: arena.tensor(Slot.from_json(slot)) for name, slot in message["slots"].items()}
+        with call.using(inputs | message["scalars"]) as (args, kwargs):
+            if device_of(inputs).type == "cuda":
+                torch.cuda.synchronize()
+            for _ in range(message["calls"]):
+                call.function(*args, **kwargs)
+    except (Exception, SystemExit) as error:
+        return {"raised": exception_line(error, 600)}
+    return {}
