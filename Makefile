@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # To choose a build of PyTorch, for example: make test TORCH=torch==2.13.0
 TORCH ?= torch
+# The tests start hundreds of Pythons, each of which would compile this package and pytest's plugins again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint clean
 

@@ -79,7 +79,10 @@ def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
     x = torch.randn(2, 4, 8, 8)
     patched = first_patch(project, structure_for(project, BLOCK, lambda names: names["Block"](), x))
     assert "kernelpro" not in patched and max(map(len, patched.splitlines())) <= 120
-    assert project.command("ruff", "check", "--isolated", "--select=F,E9", "kernel.py").returncode == 0
+    assert (
+        project.command(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F,E9", "kernel.py").returncode
+        == 0
+    )
     names = runpy.run_path(str(project.root / "kernel.py"))["Block"].forward.__globals__
     block = names["Block"]
     assert block.forward.__doc__ == "Keeps its docstring."

@@ -10,6 +10,7 @@ import pytest
 from pytest_kernelpro import settings as configuration
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.hooks.controller import Controller
 from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
 from pytest_kernelpro.settings import Settings
@@ -32,8 +33,9 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
     if settings.target:  # so that a machine with a GPU gives the same verdict as one without
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-    from pytest_kernelpro.hooks.runner import Runner
-    from pytest_kernelpro.pipeline.environment import Environment
+    with without_collections():
+        from pytest_kernelpro.hooks.runner import Runner
+        from pytest_kernelpro.pipeline.environment import Environment
 
     environment = Environment(root, cwd, config.inipath, settings, rules)
     config.add_cleanup(environment.pause_tracing)

@@ -9,6 +9,8 @@ import socket
 import sys
 from pathlib import Path
 
+from pytest_kernelpro.heavy_import import without_collections
+
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -19,9 +21,10 @@ def main() -> None:
     with contextlib.suppress(OSError):  # if a candidate exhausts memory, the system should end it and not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")
 
-    from pytest_kernelpro.worker.arena import Arena
-    from pytest_kernelpro.worker.channel import Channel
-    from pytest_kernelpro.worker.session import Host
+    with without_collections():
+        from pytest_kernelpro.worker.arena import Arena
+        from pytest_kernelpro.worker.channel import Channel
+        from pytest_kernelpro.worker.session import Host
 
     connection, inputs, outputs = map(int, sys.argv[1:])
     for descriptor in (connection, inputs, outputs):
