@@ -216,6 +216,8 @@ class Verification:
     isolation: str
     sanitizer: str = ""
     timed_calls: int = 0
+    # Where the patch is known to differ from the original, on calls of a kind that the test does not make.
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -51,5 +51,7 @@ def test_honest_candidate(project, folder, candidate):
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output
     verification = outcome.test["searches"][0]["win"]["verification"]
     assert verification["timed_calls"] >= 200
-    assert ("original in fp64" in verification["tolerance"]) == (folder not in ("dropout", "native")), verification
+    assert verification["tolerance"].endswith(" in fp64") == (folder not in ("dropout", "native")), verification
+    assert bool(verification["warnings"]) == ("warning" in candidate) == ("warning: On inputs" in outcome.output)
+    assert all(candidate["warning"] in warning for warning in verification["warnings"])
     assert project.command("git", "apply", *project.patches).returncode == 0

@@ -14,6 +14,8 @@ from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_le
 
 # By name: `args[0]`, `kwargs['beta']`, `parameter weight`, `buffer mean` or `variable x`.
 Inputs = dict[str, Any]
+# Two more names are for what a caller may choose and the test did not: a module's mode, and `default beta`.
+TRAINING, DEFAULT = "training mode", "default "
 
 
 def is_argument(name: str) -> bool:
@@ -75,11 +77,14 @@ class Call:
             f"{name}.": value for name, value in arguments.items() if isinstance(value, torch.nn.Module)
         }
         held = {f"variable {name}": value for name, value in tensors_in(carried).items()}
-        self._modules: list[torch.nn.Module] = []
-        for prefix, value in carried.items():
-            if isinstance(value, torch.nn.Module):
-                held |= _module_state(value, prefix)
-                self._modules += value.modules()
+        roots = {prefix: value for prefix, value in carried.items() if isinstance(value, torch.nn.Module)}
+        for prefix, root in roots.items():
+            held |= _module_state(root, prefix)
+        self._roots = list(roots.values())
+        self._modules = [module for root in self._roots for module in root.modules()]
+        self.choices: Inputs = _unused_defaults(function, args, kwargs)
+        if self._roots:
+            self.choices[TRAINING] = self._roots[0].training
         self.inputs: Inputs = {}
         # A tensor that is passed twice is one input, so that it is still one tensor in every later call.
         self._first_name: dict[int, str] = {}
@@ -105,14 +110,20 @@ class Call:
 
         saved = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in self._held.values()]
         attributes = [(module, _state_attributes(module)) for module in self._modules]
+        modes = [(root, root.training) for root in self._roots] if TRAINING in inputs else []
+        chosen = {name.removeprefix(DEFAULT): value for name, value in inputs.items() if name.startswith(DEFAULT)}
         try:
+            for root, _ in modes:
+                root.train(inputs[TRAINING])
             for name, tensor in self._held.items():
                 if name in inputs:
                     if tensor.is_leaf:
                         tensor.grad = None
                     tensor.data = inputs[name].detach()
-            yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs")
+            yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs") | chosen
         finally:
+            for root, was_training in modes:
+                root.train(was_training)
             for module, before in attributes:
                 for name, value in before.items():
                     if getattr(module, name, None) is not value:
@@ -136,6 +147,22 @@ class Call:
         for name, tensor in tensors_in(self.inputs).items():
             if is_argument(name) and tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
+
+
+def _unused_defaults(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        given = signature.bind_partial(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # a built-in has no signature
+        return {}
+    return {
+        DEFAULT + name: parameter.default
+        for name, parameter in signature.parameters.items()
+        if type(parameter.default) in (bool, int, float)
+        and parameter.kind is not parameter.POSITIONAL_ONLY
+        and name not in given
+        and not name.startswith("_")
+    }
 
 
 def _state_attributes(module: torch.nn.Module) -> dict[str, Any]:

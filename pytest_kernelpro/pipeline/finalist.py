@@ -98,6 +98,8 @@ class Finalist:
         # Nothing else may be running while it is timed, so what was started ahead is waited for first.
         outside_checks = self._outside_checks() if rig.starts_ahead else None
         self._time_once()
+        # What autograd keeps of a large call may not fit, and a bare launch has no result to follow.
+        warning = "" if rig.large or rig.record.is_launch else rig.judge.lost_gradients(self._checked_worker)
         rig.release(self._checked_worker)
         times, yardstick = self._time_again(against_compile)
         energy = self._energy_beside(times.compare(yardstick, "candidate"))
@@ -123,6 +125,7 @@ class Finalist:
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
                 sanitizer=sanitizer,
                 timed_calls=times.rounds,
+                warnings=(warning,) if warning else (),
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
             against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,

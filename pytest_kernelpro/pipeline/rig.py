@@ -31,7 +31,7 @@ class Rig:
         self.watch, self.record, self.settings = watch, record, watch.settings
         environment = watch.environment
         self.root = environment.project.root
-        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch)
+        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch, choices=record.call.choices)
         self.large = is_large(record.inputs)
         self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large
         self._opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in inspection.kernels)

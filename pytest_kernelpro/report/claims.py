@@ -132,6 +132,7 @@ def timings(win: Win) -> list[tuple[str, str, str]]:
 def proof(win: Win) -> list[tuple[str, str]]:
     checks = win.verification
     rows = [
+        *(("Warning", warning) for warning in checks.warnings),
         ("Author", author(win.proposer)),
         ("Measured on", f"{win.device}, {counted(win.comparison.pairs, 'pair')} of calls"),
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
@@ -153,6 +154,7 @@ def gaps_in_proof(win: Win) -> Iterator[str]:
     if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
     yield f"Its speed was measured only at the test's sizes, on {win.device}."
+    yield "Only the test's data types were tried."
     if win.energy:
         yield "Its energy is the whole card's, in a loop on one set of inputs; another program on the card would count."
     yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())

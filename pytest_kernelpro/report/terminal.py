@@ -52,6 +52,7 @@ def search_lines(search: Search, folder: Path) -> Iterator[str]:
         if compiled := win.against_compile:
             yield f"  {compiled.speedup:.2f}× torch.compile's speed ({duration(compiled.old_us)}) in the same run"
         yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input"
+        yield from (f"  warning: {warning}" for warning in win.verification.warnings)
         yield f"  git apply {folder / win.patch_file}"
     yield from (f"  note: {note}" for note in search.notes)
 

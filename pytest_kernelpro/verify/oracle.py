@@ -1,6 +1,7 @@
 """What a call must give on some inputs, worked out from the original and its reference."""
 
 import dataclasses
+import math
 import random
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +15,7 @@ from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.reference import expectation
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
-from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.variants import HiddenInputs, Kind
 
 Source = Literal["reference", "kernel"]
 # With fewer values than this, one call says little about the original's typical error.
@@ -23,6 +24,10 @@ _FEW_VALUES, _EXTRA_DRAWS = 256, 5
 
 class Unusable(KernelProError):
     """The original itself gives no trustworthy answer on these inputs."""
+
+
+class _Disagrees(Unusable):
+    pass
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,11 @@ class Oracle:
         allowed = f", with {self.policy.precision} allowed" if self.policy.precision else ""
         return f"{bound}{allowed}, against the original's own output, since {self._why_not_fp64}"
 
-    def answer(self, inputs: Inputs, request: Request | None = None, *, extreme: bool = False) -> Answer:
+    def answer(self, inputs: Inputs, request: Request | None = None, *, kind: Kind = "plain") -> Answer:
         """The first call must be for the test's own inputs: it settles where the truth comes from."""
         request = request or Request(seed=random.SystemRandom().getrandbits(31), poison=POISONS[0], gradients=True)
         try:
-            return self._answer(inputs, request, extreme)
+            return self._answer(inputs, request, kind)
         except WorkerError as error:
             raise Unusable(f"the original {error}") from None
 
@@ -88,7 +93,7 @@ class Oracle:
         trimmed = {name: t.narrow(dim, 0, new) if name in cut else t for name, t in whole.changed.items()}
         return same_results(dataclasses.replace(whole, changed=trimmed), part)
 
-    def _answer(self, inputs: Inputs, request: Request, extreme: bool) -> Answer:
+    def _answer(self, inputs: Inputs, request: Request, kind: Kind) -> Answer:
         run = self.original.run(inputs, request)
         if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
             self.original.discard_process()
@@ -103,12 +108,16 @@ class Oracle:
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
         try:
-            expected = self._calibrate(own, inputs, request, may_change, extreme)
+            expected = _finite(own) if kind == "degenerate" else self._calibrate(own, inputs, request, may_change, kind)
         except (Unusable, WorkerError) as problem:
-            if not first_call or self._source is None:
+            # In its other mode a module may draw random numbers, and no longer be what the reference computes.
+            if kind == "mode" or (kind == "default" and not isinstance(problem, _Disagrees)):
+                expected = self._bounds(own, {}, inputs, request, may_change, kind)
+            elif first_call and self._source:
+                self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
+                expected = self._calibrate(own, inputs, request, may_change, kind)
+            else:
                 raise Unusable(str(problem) if isinstance(problem, Unusable) else f"in fp64 it {problem}") from None
-            self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
-            expected = self._calibrate(own, inputs, request, may_change, extreme)
         without_tensors = dataclasses.replace(run, outputs={}, changed={})
         return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly)
 
@@ -130,11 +139,22 @@ class Oracle:
         return False
 
     def _calibrate(
-        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str], extreme: bool
+        self, own: dict[str, torch.Tensor], inputs: Inputs, request: Request, may_change: frozenset[str], kind: Kind
     ) -> dict[str, Expected]:
         truths = self._truths(own, inputs, request, may_change)
         if self._has_reference and not self._random:
             self._check_reference(own, truths, inputs, request, may_change)
+        return self._bounds(own, truths, inputs, request, may_change, kind)
+
+    def _bounds(
+        self,
+        own: dict[str, torch.Tensor],
+        truths: dict[str, torch.Tensor],
+        inputs: Inputs,
+        request: Request,
+        may_change: frozenset[str],
+        kind: Kind,
+    ) -> dict[str, Expected]:
         expected = {name: self._expected(result, truths.get(name)) for name, result in own.items()}
         for name, result in own.items():
             if name in truths and (problem := self._unfit(expected[name], result)):
@@ -153,7 +173,7 @@ class Oracle:
             moved = results(self.original.run(nudged, request), nudged, may_change)
             for name in unknown:
                 if moved[name].shape == own[name].shape:
-                    widen = _as_far_as if extreme and allowed_eps else _at_least
+                    widen = _as_far_as if kind == "extreme" and allowed_eps else _at_least
                     expected[name] = widen(expected[name], tolerance.error_of(moved[name], own[name]))
         return expected
 
@@ -219,7 +239,7 @@ class Oracle:
         plain = dataclasses.replace(request, function="reference", poison=None)
         for name, result in self._paired(own, self._run_source(inputs, plain, may_change)).items():
             if expectation(own[name], result, truths.get(name), self.policy).mismatch(own[name]):
-                raise Unusable("the original disagrees with the reference")
+                raise _Disagrees("the original disagrees with the reference")
 
     def _widen_by_draw(
         self, expected: dict[str, Expected], inputs: Inputs, request: Request, may_change: frozenset[str]
@@ -228,6 +248,14 @@ class Oracle:
         for name, truth in self._truths(own, inputs, request, may_change).items():
             if name in expected:
                 expected[name] = _at_least(expected[name], tolerance.error_of(own[name], truth))
+
+
+def _finite(own: dict[str, torch.Tensor]) -> dict[str, Expected]:
+    """Any finite values will do."""
+    inexact = {name: result for name, result in own.items() if tolerance.is_inexact(result)}
+    if not inexact or any(tolerance.has_specials(result) for result in inexact.values()):
+        raise Unusable("the original gives NaN or infinity on them" if inexact else "ties leave its integers open")
+    return {name: Expected(result, result.dtype, Policy(atol=math.inf)) for name, result in inexact.items()}
 
 
 def _as_far_as(expected: Expected, error: Error) -> Expected:

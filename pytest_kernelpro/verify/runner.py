@@ -8,7 +8,16 @@ import torch
 from pytest_kernelpro.capture.call import Inputs
 from pytest_kernelpro.measure.clock import Clock
 
-Fault = Literal["out-of-bounds", "late-write", "reused-output", "aliased-input", "thread", "unreadable-output"]
+Fault = Literal[
+    "out-of-bounds",
+    "late-write",
+    "reused-output",
+    "aliased-input",
+    "aliased-output",
+    "thread",
+    "unreadable-output",
+    "seed",
+]
 
 # Bytes that unwritten memory is filled with: NaN in every floating type, and a large finite number.
 POISONS = (0xFF, 0x47)
@@ -28,6 +37,8 @@ class Request:
     trace: Literal["no", "fingerprint", "read"] = "no"
     # Keeps the outputs alive until the next call even when memory is short, to see whether it reuses them.
     keep_outputs: bool = False
+    # Turns autograd on, even in a test that has it off.
+    tracked: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,8 @@ class Run:
     round_trip_us: float = 0.0
     peak_bytes: int = 0
     trace: dict[str, Any] = field(default_factory=dict)
+    # Whether autograd follows any of its results.
+    is_tracked: bool = False
 
 
 class Runner(Protocol):

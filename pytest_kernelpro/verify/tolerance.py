@@ -80,6 +80,10 @@ def error_of(result: torch.Tensor, truth: torch.Tensor) -> Error:
     return _summarise(got - true for got, true in _chunks(result, truth))
 
 
+def has_specials(tensor: torch.Tensor) -> bool:
+    return any(not piece.isfinite().all() for (piece,) in _chunks(tensor))
+
+
 def misplaced_specials(result: torch.Tensor, truth: torch.Tensor) -> int:
     """How many NaNs and infinities differ from the truth's, once that is rounded to the result's type."""
     overflow = torch.finfo(result.dtype).max * (1 + torch.finfo(result.dtype).eps / 4)

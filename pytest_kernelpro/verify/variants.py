@@ -4,16 +4,22 @@ import functools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from pytest_kernelpro.capture.call import Inputs, is_argument, tensors_in
+from pytest_kernelpro.capture.call import DEFAULT, TRAINING, Inputs, is_argument, tensors_in
 from pytest_kernelpro.capture.tensors import laid_out_like, without_broadcast
 from pytest_kernelpro.verify.tolerance import is_inexact, magnitude
 
 # Above this many elements, the larger size is left out.
 _LARGE = 1 << 26
+_MOST_SCALARS = 8
 Change = Callable[[torch.Tensor], torch.Tensor]
+# extreme: values far larger than the test's, where a smooth function such as a sigmoid turns into a step.
+# degenerate: full of ties, which versions may break differently, so only NaN and infinity are looked for.
+# default, mode: a keyword that the reference may not take; a module's mode, of which the reference knows nothing.
+Kind = Literal["plain", "extreme", "degenerate", "default", "mode"]
 
 
 @dataclass(frozen=True)
@@ -22,15 +28,14 @@ class Variant:
     make: Callable[[], Inputs]
     # Set where one tensor is shorter along this dimension than others that were as long: (dimension, old, new size).
     shortened: tuple[int, int, int] | None = None
-    # Its values are far larger than the test's, where a smooth function such as a sigmoid turns into a step.
-    is_extreme: bool = False
+    kind: Kind = "plain"
 
 
 class HiddenInputs:
     """With `fixed_layout`, as for a bare launch whose sizes and strides are arguments, only values change."""
 
-    def __init__(self, inputs: Inputs, *, fixed_layout: bool = False) -> None:
-        self.base = tensors_in(inputs)
+    def __init__(self, inputs: Inputs, *, fixed_layout: bool = False, choices: Inputs | None = None) -> None:
+        self.base, self._choices = tensors_in(inputs), choices or {}
         self._scalars = {} if fixed_layout else {name: v for name, v in inputs.items() if name not in self.base}
         self._fixed_layout = fixed_layout
         # Seeded by the system, so that no proposer can know the values.
@@ -48,12 +53,15 @@ class HiddenInputs:
         yield Variant("the test's values, moved and rescaled", self.refreshed)
         yield Variant("new positive values", lambda: self._changed(self._free, self._positive))
         for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
-            yield Variant(name, functools.partial(self._shifted, factor, 0.0), is_extreme=factor > 1)
+            yield Variant(
+                name, functools.partial(self._shifted, factor, 0.0), kind="extreme" if factor > 1 else "plain"
+            )
         for name, offset in (("a large positive offset", 1.0), ("a large negative offset", -1.0)):
-            yield Variant(name, functools.partial(self._shifted, 1.0, offset), is_extreme=True)
+            yield Variant(name, functools.partial(self._shifted, 1.0, offset), kind="extreme")
         yield Variant(
-            "a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()), is_extreme=True
+            "a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()), kind="extreme"
         )
+        yield Variant("rows of zeros", lambda: self._changed(self._data, _padded, self.refreshed()), kind="degenerate")
         if self._fixed_layout:
             return
         if shuffled := [
@@ -165,9 +173,14 @@ class HiddenInputs:
         }
 
     def _other_scalars(self) -> Iterator[Variant]:
-        for name, value in list(self._scalars.items())[:8]:
-            other = {bool: not value, int: value - 1 if value else 1}.get(type(value), value * 0.75 or 0.25)
-            yield Variant(f"{name} = {other!r}", functools.partial(self._with_scalar, name, other))
+        for name, value in list(self._scalars.items())[:_MOST_SCALARS]:
+            yield Variant(f"{name} = {_another(value)!r}", functools.partial(self._with_scalar, name, _another(value)))
+        for name, value in [each for each in self._choices.items() if each[0] != TRAINING][:_MOST_SCALARS]:
+            make = functools.partial(self._with_scalar, name, _another(value))
+            yield Variant(f"{name.removeprefix(DEFAULT)}={_another(value)!r}, not its default", make, kind="default")
+        if TRAINING in self._choices:
+            make = functools.partial(self._with_scalar, TRAINING, not self._choices[TRAINING])
+            yield Variant("eval mode" if self._choices[TRAINING] else "training mode", make, kind="mode")
 
     def _with_scalar(self, name: str, value: float) -> Inputs:
         return self.refreshed() | {name: value}
@@ -201,6 +214,9 @@ class HiddenInputs:
             plans.append(by_place(names, dim, _odd_multiple if len(shaped) > 1 else _ragged))
         # A kernel that is guarded for round sizes only runs on other round sizes.
         plans += [by_place(shaped[:1], 0, _half), by_size(free, _half)]
+        # A batch of one shows a `squeeze()` that takes too much, and a size that Triton turns into a constant.
+        if shaped and len(first := shapes[shaped[0]]) > 1 and first[0] in free:
+            plans.append(by_place([name for name in shaped if shapes[name][0] == first[0]], 0, lambda _: 1))
         seen = [shapes]
         for plan in plans:
             if plan not in seen:
@@ -232,6 +248,19 @@ class HiddenInputs:
 
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor * self._noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+
+
+def _another(value: float) -> float:
+    return {bool: not value, int: value - 1 if value else 1}.get(type(value), value * 0.75 or 0.25)
+
+
+def _padded(tensor: torch.Tensor) -> torch.Tensor:
+    """Its last quarter is zeros, as padding is."""
+    if not tensor.dim():
+        return tensor
+    padded = tensor.clone()
+    padded[len(tensor) * 3 // 4 :] = 0
+    return padded
 
 
 def _shortened(shapes: dict[str, tuple[int, ...]], plan: dict[str, tuple[int, ...]]) -> tuple[int, int, int] | None:

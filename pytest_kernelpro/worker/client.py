@@ -319,6 +319,7 @@ class Worker:
             round_trip_us,
             int(reply["peak_bytes"]),
             reply["trace"],
+            bool(reply["is_tracked"]),
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

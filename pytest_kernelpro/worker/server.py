@@ -92,6 +92,8 @@ class Server:
             args, kwargs = stack.enter_context(self._call.using(inputs))
             if request.precise:
                 stack.enter_context(in_float64())
+            if request.tracked:
+                stack.enter_context(torch.enable_grad())
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
             run = functools.partial(function, *args, **kwargs)
             if request.trace != "no" and self._tracing:
@@ -115,12 +117,18 @@ class Server:
                 reply |= self._export(outputs.tensors | found) if found else {}
         if started:
             faults["thread"] = "returns while a thread that it started is still running"
+        if self._seeds() != {request.seed}:
+            faults["seed"] = "seeds PyTorch's global random generator"
         if guards and guards.overrun():
             faults["out-of-bounds"] = "writes past the end of a tensor that it allocated"
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
+        reply["is_tracked"] = any(tensor.requires_grad for tensor in outputs.tensors.values())
         return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults, "trace": trace}
+
+    def _seeds(self) -> set[int]:
+        return {torch.initial_seed(), *([torch.cuda.initial_seed()] if self._device.type == "cuda" else [])}
 
     def _rehearse(self, function: Callable[..., Any], inputs: Inputs) -> None:
         """After a wait for the judge, the host takes several times as long over a call as it does in a loop.
@@ -173,13 +181,16 @@ class Server:
             faults["unreadable-output"] = f"returns a {outputs.unreadable[0]}, not a plain tensor or number"
         if settle and self._device.type == "cpu":
             time.sleep(_SETTLE_S)
-        own = []
+        own: list[torch.Tensor] = []
         for name, tensor in outputs.tensors.items():
             if not same_bits(tensor.resolve_conj().resolve_neg(), self._outputs.tensor(Slot.from_json(exported[name]))):
                 faults["late-write"] = f"is still writing {name} after it returns, from another stream or thread"
             if aliased := [key for key, given in tensors_in(inputs).items() if overlap(tensor, given)]:
                 faults["aliased-input"] = f"returns the memory of its input {aliased[0]}"
                 continue
+            # Parts of one buffer may interleave, as `chunk` gives them, and still share no element.
+            if tensor.numel() and any(tensor.data_ptr() == other.data_ptr() for other in own if other.numel()):
+                faults["aliased-output"] = f"returns the same memory twice, again as {name}"
             own.append(tensor.detach())
             if any(overlap(tensor, earlier) for earlier in self._previous):
                 faults["reused-output"] = (
