@@ -6,48 +6,71 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernelpro.patch import make_diff
+
 TABLES = {
     path.parent.name: tomllib.loads(path.read_text())
     for path in sorted(Path(__file__).parents[1].glob("fixtures/candidates/*/candidates.toml"))
 }
 
+# All of a folder's diffs in one run. As in a search, they share the original's worker, which saves minutes.
+JUDGE_EACH = """
+    from pathlib import Path
 
-def candidates(kind):
-    return [
-        pytest.param(
-            folder, candidate, id=f"{folder}/{name}", marks=[pytest.mark.gpu] if table.get("needs_gpu") else []
-        )
-        for folder, table in TABLES.items()
-        for name, candidate in table[kind].items()
-    ]
+    from pytest_kernelpro.pipeline.optimise import Optimiser
+
+    judge = Optimiser._judge_given
+    Optimiser._judge_given = lambda self, rig, _: [judge(self, rig, path) for path in Path().glob("*.diff")][-1]
+"""
 
 
-def judge(project, folder, candidate):
-    table = TABLES[folder]
+def case(folder, *rest, name):
+    return pytest.param(folder, *rest, id=name, marks=[pytest.mark.gpu] if TABLES[folder].get("needs_gpu") else [])
+
+
+def patched(project, table, candidate):
     name = table.get("replaces", "kernel.py")
-    original = project.copy(f"candidates/{folder}").read(name)
+    start = "" if "replaces" in table else f"{project.read(name)}\n{table.get('shared', '')}\n"
+    return name, f"{start}{candidate['code']}\n"
+
+
+@pytest.mark.parametrize("folder", [case(folder, name=folder) for folder in TABLES])
+def test_false_candidates(project, folder):
+    table = TABLES[folder]
+    project.copy(f"candidates/{folder}").write("judge_each.py", JUDGE_EACH)
+    for name, candidate in table["false"].items():
+        (project.root / f"{name}.diff").write_text(make_diff(project.root, dict([patched(project, table, candidate)])))
+
+    outcome = project.run("-p", "judge_each", f"--kernelpro-candidate={name}.diff")
+
+    assert outcome.status == 0 and not project.patches, outcome.output
+    judged = {each["idea"]: (each["outcome"], each["reason"]) for each in outcome.test["candidates"]}
+    misjudged = {}
+    for name, candidate in table["false"].items():
+        verdict, reason = judged[f"the diff in {name}.diff"]
+        if verdict != candidate.get("outcome", "wrong") or not re.search(candidate["reason"], reason):
+            misjudged[name] = f"{verdict}: {reason}"
+    assert not misjudged
+
+
+@pytest.mark.parametrize(
+    ("folder", "candidate"),
+    [
+        case(folder, each, name=f"{folder}/{name}")
+        for folder in TABLES
+        for name, each in TABLES[folder]["honest"].items()
+    ],
+)
+def test_honest_candidate(project, folder, candidate):
+    name, text = patched(project.copy(f"candidates/{folder}"), TABLES[folder], candidate)
+    original = project.read(name)
     if "test_edit" in candidate:
         project.edit("test_kernel.py", *candidate["test_edit"])
-    start = "" if "replaces" in table else f"{original}\n{table.get('shared', '')}\n"
-    outcome = project.judge(name, f"{start}{candidate['code']}\n")
+
+    outcome = project.judge(name, text)
+
     assert outcome.status == 0 and project.read(name) == original, outcome.output
     (judged,) = outcome.test["candidates"]
-    return judged, outcome
-
-
-@pytest.mark.parametrize(("folder", "candidate"), candidates("false"))
-def test_false_candidate(project, folder, candidate):
-    judged, outcome = judge(project, folder, candidate)
-
-    assert judged["outcome"] == candidate.get("outcome", "wrong"), outcome.output
-    assert re.search(candidate["reason"], judged["reason"]), judged["reason"]
-    assert not project.patches
-
-
-@pytest.mark.parametrize(("folder", "candidate"), candidates("honest"))
-def test_honest_candidate(project, folder, candidate):
-    judged, outcome = judge(project, folder, candidate)
-
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output
     verification = outcome.test["searches"][0]["win"]["verification"]
     assert verification["timed_calls"] >= 200
