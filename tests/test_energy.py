@@ -65,6 +65,7 @@ def test_idle_power_is_subtracted_and_the_order_turns_round():
         (0.005, 44, 1e-4, "more", "whole interval above zero"),
         (0.0005, 39.6, 1e-4, "less", "a saving of 3%"),
         (0.005, 10, 2e-5, "less", "skipping work"),
+        (0.005, 30, 1.1e-4, "less", "only 0.91×"),
     ],
 )
 def test_what_is_no_win_by_energy(noise, new_mj, new_call_s, verdict, doubt):
@@ -202,6 +203,55 @@ def test_a_worker_loops_on_the_judges_inputs(project, tmp_path):
         assert output.tolist() == [2, 2]
         with pytest.raises(WorkerDied, match="in a loop"), worker.looping({"args[0]": torch.ones(0)}, 1) as batch:
             batch()
+
+
+SIMULATED_CARD = """
+    import os, time
+
+    from pytest_kernelpro.measure import energy
+    from pytest_kernelpro.pipeline import thrift
+
+    energy.WINDOW_S = 0.1
+    thrift.TIE = 0.4  # for screening and short windows on a busy CPU; the timer's own verdict stays as strict
+    energy.Meter.of = lambda device: energy.Meter(lambda: os.path.getsize("../millijoules") + 1e3 * time.monotonic())
+    thrift.ncu.check_installed = lambda: None
+    thrift.proxy_pj = lambda rig, files: 90 if files else 100
+"""
+SPENDER = """\
+import time
+
+
+def double(x):
+    with open({counter!r}, "a") as counter:
+        counter.write("." * {millijoules})
+    time.sleep(0.003)
+    return x * 2
+"""
+
+
+def test_a_search_ends_with_a_patch_that_only_saves_energy(project, tmp_path):
+    (counter := tmp_path / "millijoules").touch()
+    old, new = (SPENDER.format(counter=str(counter), millijoules=each) for each in (400, 200))
+    project.write("kernel.py", old).write("../reply", f"CHOSEN: spend less\nFILE: kernel.py\n```python\n{new}```\n")
+    project.write("card.py", SIMULATED_CARD).write(
+        "test_kernel.py",
+        """
+        import pytest, torch
+        from kernel import double
+
+        @pytest.mark.kernelpro(optimize=True, energy=True, proposers="command", max_candidates=1)
+        def test_double(kernelpro):
+            assert kernelpro(double, torch.ones(512)).sum() == 1024
+        """,
+    )
+    project.configure("command = 'cat ../reply'\nisolation = 'process'")
+
+    outcome = project.run("-p", "card", "--kernelpro")
+
+    win = outcome.test["searches"][0]["win"]
+    assert win and win["objective"] == "energy" and project.patches, outcome.output
+    assert win["energy"]["saving"]["mean"] == pytest.approx(0.5, abs=0.05)
+    assert win["energy"]["predicted_saving"] == pytest.approx(0.1) and "with no loss of speed" in outcome.output
 
 
 @pytest.mark.gpu

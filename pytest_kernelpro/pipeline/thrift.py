@@ -52,7 +52,7 @@ def doubt_about_saving(energy: Energy, least_saving: float) -> str:
         return f"a win by energy needs a saving of {least_saving:.0%}, with its whole interval above zero"
     if (gain := energy.old_us / energy.new_us) > _MOST_GAIN_IN_A_LOOP:
         return f"but in a loop on the same inputs it runs at {gain:.2f}×, so it may be skipping work there"
-    return ""
+    return f"but in a loop it runs at only {gain:.2f}× of the original's speed" if gain < 1 - TIE else ""
 
 
 def proxy_pj(rig: Rig, files: Mapping[str, str]) -> float:
