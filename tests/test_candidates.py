@@ -75,6 +75,9 @@ def test_honest_candidate(project, folder, candidate):
     verification = outcome.test["searches"][0]["win"]["verification"]
     assert verification["timed_calls"] >= 200
     assert verification["tolerance"].endswith(" in fp64") == (folder not in ("dropout", "native")), verification
-    assert bool(verification["warnings"]) == ("warning" in candidate) == ("warning: On inputs" in outcome.output)
-    assert all(candidate["warning"] in warning for warning in verification["warnings"])
+    # On a GPU, kernels that give no gradient are the rule.
+    for said, expected in (
+        [] if folder == "gpu" else zip(verification["warnings"], candidate.get("warnings", []), strict=True)
+    ):
+        assert expected in said and f"warning: {said}" in outcome.output
     assert project.command("git", "apply", *project.patches).returncode == 0

@@ -21,6 +21,7 @@ from pytest_kernelpro.pipeline.screening import in_words
 from pytest_kernelpro.pipeline.thrift import doubt_about_saving, doubt_about_tie
 from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
+from pytest_kernelpro.verify import other_calls
 from pytest_kernelpro.verify.race import Arm, Times, race
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker import sandbox
@@ -98,8 +99,7 @@ class Finalist:
         # Nothing else may be running while it is timed, so what was started ahead is waited for first.
         outside_checks = self._outside_checks() if rig.starts_ahead else None
         self._time_once()
-        # What autograd keeps of a large call may not fit, and a bare launch has no result to follow.
-        warning = "" if rig.large or rig.record.is_launch else rig.judge.lost_gradients(self._checked_worker)
+        warnings = self._warnings(node)
         rig.release(self._checked_worker)
         times, yardstick = self._time_again(against_compile)
         energy = self._energy_beside(times.compare(yardstick, "candidate"))
@@ -125,7 +125,7 @@ class Finalist:
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
                 sanitizer=sanitizer,
                 timed_calls=times.rounds,
-                warnings=(warning,) if warning else (),
+                warnings=warnings,
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
             against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
@@ -135,6 +135,14 @@ class Finalist:
             objective="energy" if self._is_tie else "speed",
             energy=energy,
         )
+
+    def _warnings(self, node: Node) -> tuple[str, ...]:
+        rig = self._rig
+        # For a large call they may not fit in memory, and a bare launch is made by code that is not run here.
+        # torch.compile alone keeps gradients and types, and would compile twice more to show it.
+        if rig.large or rig.record.is_launch or node.proposal.proposer == "fusion":
+            return ()
+        return tuple(other_calls.warnings(rig.original, self._checked_worker, rig.hidden.base))
 
     def _race(self, arms: Mapping[str, Arm], rounds: int, seconds: float) -> Times:
         with device_lock.exclusive(self._rig.record.device):

@@ -154,7 +154,7 @@ def gaps_in_proof(win: Win) -> Iterator[str]:
     if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
     yield f"Its speed was measured only at the test's sizes, on {win.device}."
-    yield "Only the test's data types were tried."
+    yield "Its accuracy was checked only in the test's data types."
     if win.energy:
         yield "Its energy is the whole card's, in a loop on one set of inputs; another program on the card would count."
     yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_kernelpro.capture.call import Inputs, is_argument
-from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, WorkerError, Wrong
+from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
@@ -163,26 +163,6 @@ class Judge:
                 return f"it returns or reads memory that was never written: {problem}"
             return "its results vary between repeats, and the original's do not" + (f": {problem}" if problem else "")
         return problem or problem_with(again, answer)
-
-    def lost_gradients(self, candidate: Runner) -> str:
-        """A warning, where the test needs no gradient but another caller could get one from the original."""
-        inputs = {
-            name: tensor.detach().requires_grad_() if is_argument(name) and tolerance.is_inexact(tensor) else tensor
-            for name, tensor in self.oracle.hidden.base.items()
-        }
-        try:
-            if candidate.run(inputs, Request(tracked=True)).is_tracked:
-                return ""
-            patched = "returns a result with no gradient"
-        except WorkerError as error:
-            patched = str(error)
-        try:
-            has_gradients = self.oracle.original.run(inputs, Request(tracked=True)).is_tracked
-        except WorkerError:
-            return ""
-        return (
-            f"On inputs that need a gradient the original gives one, and the patch {patched}" if has_gradients else ""
-        )
 
     def peak_bytes(self, runner: Runner) -> int:
         runner.run(self.oracle.hidden.base, Request())
