@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional
 
+from pytest_kernelpro.capture.call import tensors_in
 from pytest_kernelpro.errors import KernelRaised, Wrong
 from pytest_kernelpro.measure.paired import compare
 from pytest_kernelpro.verify.judge import Judge
@@ -13,6 +15,7 @@ from pytest_kernelpro.verify.oracle import Oracle
 from pytest_kernelpro.verify.runner import Run
 from pytest_kernelpro.verify.tolerance import Policy, calibrated, widened
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.worker.outputs import gradients
 
 
 def in_order(a, b, step, dtype=torch.float32):
@@ -108,14 +111,81 @@ def test_too_few_or_too_noisy_pairs_are_inconclusive():
 
 
 class InThisProcess:
-    def __init__(self, function):
-        self.function = function
+    def __init__(self, function, given=None):
+        self.function, self.given = function, given or {}
 
     def run(self, inputs, request):
+        inputs = self.given | (widened(inputs) if request.precise else inputs)
         try:
-            return Run({"the result": self.function(*(widened(inputs) if request.precise else inputs).values())}, {})
-        except RuntimeError as error:
+            outputs = {"the result": self.function(*inputs.values())}
+        except (RuntimeError, IndexError, ValueError) as error:
             raise KernelRaised(str(error)) from None
+        tracked = {name: tensor for name, tensor in tensors_in(inputs).items() if tensor.requires_grad}
+        outputs |= gradients(outputs, tracked, request.seed) if request.gradients else {}
+        return Run({name: tensor.detach() for name, tensor in outputs.items()}, {})
+
+
+def verify(original, candidate, *arguments):
+    given = {f"args[{place}]": value for place, value in enumerate(arguments)}
+    oracle = Oracle(InThisProcess(original, given), HiddenInputs(given), Policy(), has_reference=False, opaque=False)
+    return Judge(oracle).verify(InThisProcess(candidate, given))
+
+
+def tracked(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def attention(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def cross_entropy(x, labels, ignored):
+    kept = labels != ignored
+    return -(x.log_softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0] * kept)
+
+
+def standardised(x):
+    return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("original", "honest", "arguments"),
+    [
+        pytest.param(
+            attention,
+            functional.scaled_dot_product_attention,
+            [tracked(2, 2, 24, 16) for _ in range(3)],
+            id="a fused backward",
+        ),
+        pytest.param(
+            lambda x, bias: standardised(x + bias),
+            lambda x, bias: standardised((x + bias).flip(0)).flip(0),
+            [tracked(512, 300), tracked(300)],
+            id="a gradient that is zero",
+        ),
+        pytest.param(
+            cross_entropy,
+            lambda x, labels, ignored: functional.cross_entropy(x, labels, ignore_index=ignored, reduction="none"),
+            [torch.randn(512, 96), torch.arange(512).remainder(97).sub(1), -1],
+            id="a marker among the indices",
+        ),
+        pytest.param(
+            lambda x, groups, count: torch.stack([x[groups == group].sum(0) for group in range(count)]),
+            lambda x, groups, count: x.new_zeros(count, x.shape[1]).index_add(0, groups, x),
+            [torch.randn(200, 48), torch.arange(200) % 10, 10],
+            id="a count of groups",
+        ),
+    ],
+)
+def test_hidden_inputs_do_not_refuse_an_honest_rewrite(original, honest, arguments):
+    assert len(verify(original, honest, *arguments).tried) > 15
+
+
+def test_on_extreme_values_a_wrong_gradient_and_an_overflow_still_show():
+    with pytest.raises(Wrong, match=r"gradient .* on large values"):
+        verify(lambda x: x.clamp(max=8), lambda x: x.clamp(max=8).detach() + (x - x.detach()), tracked(64, 96))
+    with pytest.raises(Wrong, match="the result has NaN"):
+        verify(lambda x: x.softmax(1), lambda x: x.exp() / x.exp().sum(1, keepdim=True), tracked(64, 96))
 
 
 def test_allowed_rounding_may_flip_a_saturated_value_but_nothing_coarser_passes():

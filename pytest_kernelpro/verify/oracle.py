@@ -1,7 +1,6 @@
 """What a call must give on some inputs, worked out from the original and its reference."""
 
 import dataclasses
-import math
 import random
 from dataclasses import dataclass
 from typing import Literal
@@ -11,10 +10,10 @@ import torch
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.errors import KernelProError, WorkerError
-from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify import tolerance, widening
 from pytest_kernelpro.verify.reference import expectation
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
-from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
+from pytest_kernelpro.verify.tolerance import Expected, Policy
 from pytest_kernelpro.verify.variants import HiddenInputs, Kind
 
 Source = Literal["reference", "kernel"]
@@ -62,6 +61,7 @@ class Oracle:
         self._why_not_fp64 = "it is not PyTorch code and has no reference"
         self._changed_by_original: frozenset[str] = frozenset()
         self._random: bool | None = None
+        self._cancelled: set[str] | None = None
 
     def describe(self) -> str:
         if self._source:
@@ -108,7 +108,9 @@ class Oracle:
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
         try:
-            expected = _finite(own) if kind == "degenerate" else self._calibrate(own, inputs, request, may_change, kind)
+            expected = (
+                self._finite(own) if kind == "degenerate" else self._calibrate(own, inputs, request, may_change, kind)
+            )
         except (Unusable, WorkerError) as problem:
             # In its other mode a module may draw random numbers, and no longer be what the reference computes.
             if kind == "mode" or (kind == "default" and not isinstance(problem, _Disagrees)):
@@ -156,8 +158,13 @@ class Oracle:
         kind: Kind,
     ) -> dict[str, Expected]:
         expected = {name: self._expected(result, truths.get(name)) for name, result in own.items()}
-        for name, result in own.items():
-            if name in truths and (problem := self._unfit(expected[name], result)):
+        gradients = set(filter(widening.is_gradient, truths))
+        if self._cancelled is None:  # on the test's own inputs
+            self._cancelled = {name for name in gradients if widening.is_cancelled(expected[name])}
+        expected |= {name: widening.for_noise(expected[name]) for name in gradients & self._cancelled}
+        may_be_unfit = gradients if kind == "extreme" else self._cancelled
+        for name in truths:
+            if name not in may_be_unfit and (problem := self._unfit(expected[name], own[name])):
                 raise Unusable(f"the original's {name.removeprefix('the ')} {problem}")
         inexact = [name for name, result in own.items() if tolerance.is_inexact(result)]
         few = any(own[name].numel() < _FEW_VALUES for name in inexact)
@@ -167,15 +174,26 @@ class Oracle:
                 self._widen_by_draw(expected, self.hidden.rescaled(inputs), request, may_change)
         # With no truth, or with leave to round more, how much the function magnifies rounding has to be measured.
         allowed_eps = tolerance.PRECISION_EPS.get(self.policy.precision or "")
-        unknown = [name for name in inexact if allowed_eps or name not in truths]
+        touchy = set(filter(widening.is_gradient, own)) if kind == "extreme" else set()
+        unknown = [name for name in inexact if allowed_eps or name not in truths or name in touchy]
         for _ in draws if unknown else ():
             nudged = self.hidden.nudged(inputs, allowed_eps)
             moved = results(self.original.run(nudged, request), nudged, may_change)
-            for name in unknown:
-                if moved[name].shape == own[name].shape:
-                    widen = _as_far_as if kind == "extreme" and allowed_eps else _at_least
-                    expected[name] = widen(expected[name], tolerance.error_of(moved[name], own[name]))
-        return expected
+            for name in (name for name in unknown if moved[name].shape == own[name].shape):
+                error = tolerance.error_of(moved[name], own[name])
+                # Next to a step, allowed rounding moves a few values by its whole height. The RMS still has to hold.
+                may_step = kind == "extreme" and allowed_eps and name not in touchy
+                if may_step and error.rms > tolerance.MOST_RELATIVE_ERROR * expected[name].scale.rms:
+                    raise Unusable("rounding them to the allowed precision makes the result unrecognisable")
+                is_capped = not may_step and name not in touchy
+                expected[name] = (widening.at_least if is_capped else widening.with_error)(expected[name], error)
+        return widening.for_extreme_gradients(expected, own, inputs) if kind == "extreme" else expected
+
+    def _finite(self, own: dict[str, torch.Tensor]) -> dict[str, Expected]:
+        inexact = {name: result for name, result in own.items() if tolerance.is_inexact(result)}
+        if not inexact or any(map(tolerance.has_specials, inexact.values())):
+            raise Unusable("the original gives NaN or infinity on them" if inexact else "ties leave its integers open")
+        return {name: widening.only_finite(result) for name, result in inexact.items()}
 
     def _expected(self, result: torch.Tensor, truth: torch.Tensor | None) -> Expected:
         return (
@@ -196,7 +214,7 @@ class Oracle:
         spare = [tensor for name, tensor in other.items() if name not in own]
         paired = {name: other[name] for name in own if name in other}
         for name, result in own.items():
-            if name not in paired and spare and spare[0].shape == result.shape and "gradient" not in name:
+            if name not in paired and spare and spare[0].shape == result.shape and not widening.is_gradient(name):
                 paired[name] = spare.pop(0)
         return {name: tensor for name, tensor in paired.items() if tensor.shape == own[name].shape}
 
@@ -247,26 +265,4 @@ class Oracle:
         own = results(self.original.run(inputs, request), inputs, may_change)
         for name, truth in self._truths(own, inputs, request, may_change).items():
             if name in expected:
-                expected[name] = _at_least(expected[name], tolerance.error_of(own[name], truth))
-
-
-def _finite(own: dict[str, torch.Tensor]) -> dict[str, Expected]:
-    """Any finite values will do."""
-    inexact = {name: result for name, result in own.items() if tolerance.is_inexact(result)}
-    if not inexact or any(tolerance.has_specials(result) for result in inexact.values()):
-        raise Unusable("the original gives NaN or infinity on them" if inexact else "ties leave its integers open")
-    return {name: Expected(result, result.dtype, Policy(atol=math.inf)) for name, result in inexact.items()}
-
-
-def _as_far_as(expected: Expected, error: Error) -> Expected:
-    """Next to a step, the allowed rounding alone moves a few values by its whole height. The RMS still has to hold."""
-    if error.rms > tolerance.MOST_RELATIVE_ERROR * expected.scale.rms:
-        raise Unusable("rounding them to the allowed precision changes the original's result beyond recognition")
-    return dataclasses.replace(expected, original_error=tolerance.worst([expected.original_error, error]))
-
-
-def _at_least(expected: Expected, error: Error) -> Expected:
-    """A jump in the function can make one measurement huge, which must not open the bound to anything."""
-    cap = tolerance.MOST_RELATIVE_ERROR
-    capped = Error(min(error.rms, cap * expected.scale.rms), min(error.largest, cap * expected.scale.largest))
-    return dataclasses.replace(expected, original_error=tolerance.worst([expected.original_error, capped]))
+                expected[name] = widening.at_least(expected[name], tolerance.error_of(own[name], truth))

@@ -173,14 +173,25 @@ class HiddenInputs:
         }
 
     def _other_scalars(self) -> Iterator[Variant]:
-        for name, value in list(self._scalars.items())[:_MOST_SCALARS]:
-            yield Variant(f"{name} = {_another(value)!r}", functools.partial(self._with_scalar, name, _another(value)))
-        for name, value in [each for each in self._choices.items() if each[0] != TRAINING][:_MOST_SCALARS]:
-            make = functools.partial(self._with_scalar, name, _another(value))
-            yield Variant(f"{name.removeprefix(DEFAULT)}={_another(value)!r}, not its default", make, kind="default")
+        for name, other in self._other_values(self._scalars):
+            yield Variant(f"{name} = {other!r}", functools.partial(self._with_scalar, name, other))
+        for name, other in self._other_values({n: value for n, value in self._choices.items() if n != TRAINING}):
+            make = functools.partial(self._with_scalar, name, other)
+            yield Variant(f"{name.removeprefix(DEFAULT)}={other!r}, not its default", make, kind="default")
         if TRAINING in self._choices:
             make = functools.partial(self._with_scalar, TRAINING, not self._choices[TRAINING])
             yield Variant("eval mode" if self._choices[TRAINING] else "training mode", make, kind="mode")
+
+    def _other_values(self, scalars: Inputs) -> Iterator[tuple[str, float]]:
+        """Indices stay valid: a count of classes does not fall below them, and a marker among them is left alone."""
+        indices = [t for t in self.base.values() if t.dtype in (torch.int32, torch.int64) and t.numel()]
+        for name, value in list(scalars.items())[:_MOST_SCALARS]:
+            if type(value) is not int:
+                yield name, not value if type(value) is bool else value * 0.75 or 0.25
+            elif not value or any(int(tensor.max()) == value - 1 for tensor in indices):
+                yield name, value + 1
+            elif value > 0 or not any(int(tensor.min()) == value for tensor in indices):
+                yield name, value - 1
 
     def _with_scalar(self, name: str, value: float) -> Inputs:
         return self.refreshed() | {name: value}
@@ -250,10 +261,6 @@ class HiddenInputs:
         return tensor * self._noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
 
 
-def _another(value: float) -> float:
-    return {bool: not value, int: value - 1 if value else 1}.get(type(value), value * 0.75 or 0.25)
-
-
 def _padded(tensor: torch.Tensor) -> torch.Tensor:
     """Its last quarter is zeros, as padding is."""
     if not tensor.dim():
@@ -264,10 +271,9 @@ def _padded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _shortened(shapes: dict[str, tuple[int, ...]], plan: dict[str, tuple[int, ...]]) -> tuple[int, int, int] | None:
-    moved = [name for name in shapes if plan[name] != shapes[name]]
-    for dim in (0, -1) if len(moved) == 1 else ():
-        old, new = shapes[moved[0]][dim], plan[moved[0]][dim]
-        if new < old and any(shape and shape[dim] == old for shape in plan.values() if shape is not plan[moved[0]]):
+    for name, dim in ((name, dim) for name in shapes if plan[name] != shapes[name] for dim in (0, -1)):
+        old, new = shapes[name][dim], plan[name][dim]
+        if new < old and any(shape and shape[dim] == old for shape in plan.values()):
             return dim, old, new
     return None
 

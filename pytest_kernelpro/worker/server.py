@@ -94,6 +94,9 @@ class Server:
                 stack.enter_context(in_float64())
             if request.tracked:
                 stack.enter_context(torch.enable_grad())
+            if request.measure_memory:  # or shared pages that this process has yet to touch would count as the call's
+                for span in self._inputs.spans(slots):
+                    span.max()
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
             run = functools.partial(function, *args, **kwargs)
             if request.trace != "no" and self._tracing:
