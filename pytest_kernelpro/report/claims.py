@@ -12,6 +12,8 @@ Tone = Literal["bad", "warn", "good", "plain"]
 NOT_MEASURED = "not measured"
 _AUTHORS = {
     "tuner": "the tuner (no model)",
+    "fixes": "a rule's built-in fix (no model)",
+    "structure": "the built-in templates for fused kernels (no model)",
     "fusion": "the one-line torch.compile patch (no model, no new kernel)",
     "given": "given with --kernelpro-candidate",
     "command": "model-written, through an external command",
