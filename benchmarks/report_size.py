@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 import itertools
 import json
-import shutil
+import runpy
 import statistics
 import tempfile
 import time
@@ -18,15 +18,8 @@ from playwright.sync_api import Browser, sync_playwright
 
 from pytest_kernelpro.report.files import read_results, write_report
 
-RECORDED = Path(__file__).parents[1] / "tests/report/recorded_results.json"
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+REPORT_TESTS = Path(__file__).parents[1] / "tests/report"
+RECORDED = REPORT_TESTS / "recorded_results.json"
 OPENINGS = 5
 
 
@@ -66,13 +59,17 @@ def main() -> None:
     parser.add_argument("--screenshot", type=Path, help="measure nothing; save a picture of the folder's index.html")
     parser.add_argument("--height", type=int, default=1400, help="of the picture, in pixels")
     args = parser.parse_args()
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+    chromium = runpy.run_path(str(REPORT_TESTS / "offline_chromium.py"))
+    if not chromium["PROGRAM"]:
         parser.error("Chromium is not on PATH")
+    page_file = (args.results.parent if args.results.is_file() else args.results) / "index.html"
+    if args.screenshot and not page_file.is_file():
+        parser.error(f"there is no {page_file}; name a report folder")
     with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=OFFLINE)
+        browser = chromium["launch"](driver)
         if args.screenshot:
             page = browser.new_page(offline=True, viewport={"width": 1200, "height": args.height})
-            page.goto((args.results / "index.html").resolve().as_uri())
+            page.goto(page_file.resolve().as_uri())
             page.screenshot(path=args.screenshot)
         else:
             print(json.dumps(measure(browser, args.results, args.kernels)))

@@ -18,7 +18,8 @@ TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 MAX_FILE_BYTES = 4 << 20
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-PROPOSERS = ("tuner", "fusion", "structure", "fixes", "claude", "command")
+BUILT_IN_PROPOSERS = ("tuner", "fusion", "structure", "fixes")
+PROPOSERS = (*BUILT_IN_PROPOSERS, "claude", "command")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Settings:
     def uses_claude(self) -> bool:
         has_credentials = self.provider != "anthropic" or any(map(os.environ.get, CREDENTIALS))
         return "claude" in self.proposers and has_credentials
+
+    @property
+    def uses_command(self) -> bool:
+        return "command" in self.proposers and bool(self.command)
 
 
 def spelt_as_target(text: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernelpro.bench import rows, table
+from pytest_kernelpro.bench import rows, stored, table
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
 from pytest_kernelpro.cli import main
@@ -124,6 +124,6 @@ def test_bad_input_is_a_usage_error_that_names_the_cause(project, monkeypatch, c
 
 
 def test_a_stored_row_of_format_1_opens():
-    row = rows.load(ROOT / "fixtures/formats/bench-row-1.json")
+    row = stored.load(rows.Row, ROOT / "fixtures/formats/bench-row-1.json")
 
     assert (row.found_by, round(row.speedup, 2), row.terms["device"]) == ("structure", 3.88, "NVIDIA H200")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernelpro.bench import arms
+from pytest_kernelpro.bench import stored
 from pytest_kernelpro.bench.arms import Arm, Terms, Trial
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.suite import Suite
@@ -49,7 +49,7 @@ class Ablation:
             def advance(task: Task, arm: Arm) -> None:
                 with memory.holding(outlooks[task].device_bytes):
                     trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
-                arms.save(self._project(task, arm) / "trial.json", trial)
+                stored.save(self._project(task, arm) / "trial.json", trial)
                 used = counted(len(trial.speedups), "candidate")
                 self.suite.say(f"{task.name}, {arm.name}: {trial.score:.2f}× from {used}. {trial.note}".rstrip())
 
@@ -64,8 +64,8 @@ class Ablation:
         """Journals would carry one machine's or one proposer's candidates into another's trial."""
         path, terms = self.suite.folder / "terms.json", Terms(self.suite.terms, bool(self.per_round))
         if not path.exists():
-            arms.save(path, terms)
-        then, now = ({**each.suite, "--files": each.through_files} for each in (arms.load(Terms, path), terms))
+            stored.save(path, terms)
+        then, now = ({**each.suite, "--files": each.through_files} for each in (stored.load(Terms, path), terms))
         for name, value in now.items():
             if then.get(name) != value:
                 raise ConfigError(
@@ -83,7 +83,7 @@ class Ablation:
         path = self._project(task, arm) / "trial.json"
         if not path.exists():
             return Trial(task.name, task.digest, arm)
-        trial = arms.load(Trial, path)
+        trial = stored.load(Trial, path)
         if trial.digest != task.digest:
             shutil.rmtree(path.parent)
             return Trial(task.name, task.digest, arm)

@@ -1,16 +1,7 @@
-"""The arms of an ablation, what one of them found on one task, and how that is stored."""
+"""The arms of an ablation, and what one of them found on one task."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
-
-from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.jsonable import from_json
-from pytest_kernelpro.storage import write_atomically
-
-T = TypeVar("T")
-FORMAT = 1
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -69,17 +60,3 @@ class Trial:
     @property
     def is_complete(self) -> bool:
         return bool(self.budget) and not self.failed and not self.waiting
-
-
-def save(path: Path, value: Trial | Terms) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **vars(value)}, default=vars, indent=1) + "\n")
-
-
-def load(kind: type[T], path: Path) -> T:
-    try:
-        document = json.loads(path.read_bytes())
-        if document.pop("format") > FORMAT:
-            raise ConfigError(f"{path} has a newer format than this release reads. Upgrade pytest-kernelpro")
-        return from_json(kind, document)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ConfigError(f"{path} is damaged ({error!r}); delete its folder to begin that again") from None

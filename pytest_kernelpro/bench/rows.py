@@ -1,18 +1,11 @@
-"""One task's result, how it is stored, and what it counts as."""
+"""One task's result, and what it counts as."""
 
 import dataclasses
 import itertools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import TestResult
-from pytest_kernelpro.storage import write_atomically
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -79,17 +72,3 @@ def ran_out_of_memory(result: TestResult) -> bool:
     for search in result.searches:
         texts += [search.summary, *(search.win.verification.inputs_dropped.values() if search.win else ())]
     return any("out of memory" in text or "not fit in memory" in text for text in texts)
-
-
-def save(path: Path, row: Row) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **vars(row)}, indent=1) + "\n")
-
-
-def load(path: Path) -> Row:
-    try:
-        document = json.loads(path.read_bytes())
-        if document.pop("format") > FORMAT:
-            raise ConfigError(f"{path} has a newer format than this release reads. Upgrade pytest-kernelpro")
-        return from_json(Row, document)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ConfigError(f"{path} is damaged ({error!r}); delete it to run that task again") from None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from pytest_kernelpro import __version__
-from pytest_kernelpro.bench import rows
+from pytest_kernelpro.bench import rows, stored
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.rows import Row
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
@@ -45,8 +45,6 @@ class Suite:
     # For [tool.kernelpro] of each task's project.
     settings: dict[str, Any]
     tf32: bool = True
-    # Whether to time eager and torch.compile for a task that ends with no patch.
-    times_baselines: bool = True
     say: Callable[[str], None] = print
 
     def __post_init__(self) -> None:
@@ -66,7 +64,7 @@ class Suite:
 
     def stored(self) -> list[Row]:
         """All that this folder holds from runs on the same terms."""
-        found = map(rows.load, self.folder.glob("tasks/*/row.json"))
+        found = (stored.load(Row, path) for path in self.folder.glob("tasks/*/row.json"))
         return [row for row in found if row.terms == self.terms]
 
     def run(self, tasks: Sequence[Task], jobs: int = 1) -> list[Row]:
@@ -86,7 +84,7 @@ class Suite:
                 with memory.holding(memory.total):
                     row, _ = self._run(task, outlook)
             done[task.name, task.digest] = row
-            rows.save(self.project_of(task) / "row.json", row)
+            stored.save(self.project_of(task) / "row.json", row)
             self.say(f"{task.name}: {row.speedup:.2f}× {row.found_by} {row.note}".rstrip())
 
         side_by_side(run_one, waiting, jobs)
@@ -114,8 +112,7 @@ class Suite:
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
         if row.failed:
             return dataclasses.replace(row, note=f"{row.note}; see {project / LOG}"), was_cramped
-        is_untimed = row.compile_us is None and self.times_baselines
-        return self._with_baselines(project, row) if is_untimed else row, was_cramped
+        return self._with_baselines(project, row) if row.compile_us is None else row, was_cramped
 
     def _with_baselines(self, project: Path, row: Row) -> Row:
         command = [sys.executable, "-m", "pytest_kernelpro.bench.baselines", self.device, str(int(self.tf32))]

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from pytest_kernelpro import settings
-from pytest_kernelpro.commands import Commands
-from pytest_kernelpro.commands.bench import add_suite_arguments, chosen_settings, positive
+from pytest_kernelpro.commands import Commands, positive
+from pytest_kernelpro.commands.bench import add_suite_arguments, chosen_settings
 from pytest_kernelpro.errors import ConfigError
 
 # So long that the limit on candidates is what ends a search.
@@ -27,7 +27,7 @@ def _shared_settings(arguments: argparse.Namespace) -> tuple[dict[str, Any], lis
         if flag := _SET_BY_THE_ARMS.get(name.replace("-", "_")):
             raise ConfigError(f"--set {name}: an ablation sets this itself; use {flag}")
     given = settings.with_flags(settings.Settings(), chosen)
-    has_reader = bool(arguments.files or given.uses_claude or (given.command and "command" in given.proposers))
+    has_reader = arguments.files or given.uses_claude or given.uses_command
     factors = list(dict.fromkeys(arguments.compare or (["feedback", "search"] if has_reader else ["search"])))
     if "feedback" in factors and not has_reader:
         raise ConfigError(

@@ -6,17 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernelpro import settings
-from pytest_kernelpro.commands import Commands
+from pytest_kernelpro.commands import Commands, positive
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.wording import unknown_name
-
-BUILT_IN = [name for name in settings.PROPOSERS if name not in ("claude", "command")]
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
-    return int(text)
 
 
 def add_suite_arguments(parser: argparse.ArgumentParser, out: str) -> None:
@@ -30,7 +22,7 @@ def add_suite_arguments(parser: argparse.ArgumentParser, out: str) -> None:
 
 def chosen_settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> dict[str, Any]:
     """With no model and no counters, unless --set says otherwise."""
-    chosen = {"proposers": BUILT_IN, "counters": False} | defaults
+    chosen = {"proposers": list(settings.BUILT_IN_PROPOSERS), "counters": False} | defaults
     for given in arguments.set:
         name, equals, value = (part.strip() for part in given.partition("="))
         if not equals:

@@ -95,7 +95,7 @@ class Runner:
         if not any(record.awaits_counters for record in check.watch.calls):
             return self._searches.add(result, check)
         self._counting.add(check, test_seconds)
-        has_reader = settings.uses_claude or settings.ask or (settings.command and "command" in settings.proposers)
+        has_reader = settings.uses_claude or settings.uses_command or settings.ask
         if settings.optimize and settings.budget != 0 and has_reader and not self._allowance.is_limited:
             self._counting.run()  # for a model's first prompt; the built-in proposers read no diagnoses
         self._counted[result.id] = self._searches.add(result, check)

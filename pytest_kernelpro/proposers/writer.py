@@ -13,6 +13,7 @@ from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers import prompt, reply
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
+from pytest_kernelpro.settings import BUILT_IN_PROPOSERS
 
 
 class Model(Protocol):
@@ -29,7 +30,7 @@ class Model(Protocol):
 
 def is_worth_a_prompt(node: Node) -> bool:
     """A built-in proposer's failures are settings that did not fit, which a model could only set back."""
-    return node.evaluation.works or node.proposal.proposer not in ("tuner", "fusion", "structure", "fixes")
+    return node.evaluation.works or node.proposal.proposer not in BUILT_IN_PROPOSERS
 
 
 class Writer:

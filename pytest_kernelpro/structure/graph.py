@@ -26,7 +26,6 @@ class Traced:
     conditions: list[str] = field(default_factory=list)
     # By the parameter that holds a module, then by a submodule's path: what the trace read of it.
     settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    device: str = "cpu"
 
 
 def example(value: Any) -> Any:

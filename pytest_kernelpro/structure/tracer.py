@@ -256,7 +256,6 @@ def trace(call: CallOutline) -> Traced:
 
 def _stand_in(name: str, value: Any, traced: Traced, tracer: Tracer, assumptions: Assumptions) -> Any:
     if isinstance(value, TensorOutline):
-        traced.device = value.device if value.shape else traced.device
         traced.conditions.append(f"_summary({name}) == {literal(summary(value))}")
         return tracer.argument(name, value)
     if isinstance(value, float):

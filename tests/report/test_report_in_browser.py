@@ -1,29 +1,20 @@
 import dataclasses
-import shutil
 
+import offline_chromium
 import pytest
 from report_samples import AWKWARD, BLOCKED, WON, with_every_text, with_everything
 
 from pytest_kernelpro.report.files import write_report
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program:
+    if not offline_chromium.PROGRAM:
         pytest.skip("Chromium is not on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=OFFLINE)
+        yield offline_chromium.launch(driver)
 
 
 @pytest.fixture
