@@ -14,6 +14,7 @@ from pytest_kernelpro.errors import PatchError
 MAX_DIFF_BYTES = 4 << 20
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _NO_NEWLINE = "\\ No newline at end of file\n"
+_MAIL_SIGNATURE = "--"
 _BOM = "\ufeff"
 
 
@@ -29,13 +30,17 @@ def read_source(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
-def read_diff(path: Path) -> str:
-    """Also in UTF-16, as PowerShell's `git diff > file` writes it. Of an overlong one, enough to refuse it."""
+def read_saved(path: Path, limit: int, errors: str) -> str:
+    """Also in UTF-16, as PowerShell's `> file` writes it. Of a text over the limit, enough to refuse it."""
     with path.open("rb") as file:
-        data = file.read(4 * MAX_DIFF_BYTES + 4)
+        data = file.read(4 * limit + 4)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
-    return data.decode(errors="surrogateescape")
+    return data.decode(errors=errors)
+
+
+def read_diff(path: Path) -> str:
+    return read_saved(path, MAX_DIFF_BYTES, errors="surrogateescape")
 
 
 def split_lines(text: str) -> list[str]:
@@ -70,7 +75,7 @@ def apply_diff(root: Path, diff: str, texts: Mapping[str, str] | None = None) ->
     files = {}
     for name, hunks in _parse(diff).items():
         if not os.path.isfile(root / name):  # noqa: PTH113  Path.is_file raises for an overlong name
-            raise PatchError(f"the diff changes {name}, which is not a file in {root}")
+            raise PatchError(f"the diff changes {name}, which is not a file in {root}, where its paths must start")
         files[name] = _apply_hunks(name, texts[name] if texts and name in texts else read_source(root / name), hunks)
     return files
 
@@ -80,7 +85,7 @@ def changed_paths(diff: str) -> list[str]:
 
 
 def _path_of(header: str) -> str:
-    name = header[4:].split("\t")[0].rstrip("\r\n")
+    name = header[4:].split("\t")[0].rstrip("\r\n ")
     if name.startswith('"') and name.endswith('"'):  # git quotes names outside ASCII, with octal escapes
         name = re.sub(r'(?:\\[0-3][0-7]{2})+|\\(["\\])', lambda match: match[1] or _unescape_octal(match), name[1:-1])
     if name == "/dev/null":
@@ -89,6 +94,13 @@ def _path_of(header: str) -> str:
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise PatchError(f"the diff names {name}, which is outside the project")
     return str(path)
+
+
+def _changed_path(old_header: str, new_header: str) -> str:
+    old, new = _path_of(old_header), _path_of(new_header)
+    # With diff.mnemonicPrefix git writes c/, i/, o/ and w/ in place of a/ and b/.
+    is_mnemonic = old != new and old[1:] == new[1:] and all(re.match("[ciow]/", name) for name in (old, new))
+    return new[2:] if is_mnemonic else new
 
 
 def _unescape_octal(match: re.Match[str]) -> str:
@@ -105,18 +117,32 @@ def _parse(diff: str) -> dict[str, list[_Hunk]]:
     while index < len(lines):
         line = lines[index]
         index += 1
-        if line.startswith("--- ") and index < len(lines) and lines[index].startswith("+++ "):
-            _path_of(line)
-            hunks = files.setdefault(_path_of(lines[index]), [])
+        if _starts_a_file(lines, index - 1):
+            hunks = files.setdefault(_changed_path(line, lines[index]), [])
             index += 1
-        elif line.startswith("@@ -") and hunks is not None:
+        elif line.startswith("@@") and hunks is not None:
             if not (header := _HUNK.match(line)):
                 raise PatchError(f"line {index} of the diff is not a hunk's header, such as @@ -7,3 +7,4 @@")
             hunk, index = _parse_hunk(header, lines, index)
+            _refuse_uncounted_changes(header, lines, index)
             hunks.append(hunk)
     if not any(files.values()):
         raise PatchError("no changes found; expected a unified diff, as `git diff` or `diff -u` writes")
     return files
+
+
+def _starts_a_file(lines: list[str], index: int) -> bool:
+    return lines[index].startswith("--- ") and index + 1 < len(lines) and lines[index + 1].startswith("+++ ")
+
+
+def _refuse_uncounted_changes(header: re.Match[str], lines: list[str], index: int) -> None:
+    """Whoever edits a diff forgets its counts, and only a part of their change would be judged."""
+    while index < len(lines) and lines[index][0] in " \r\n":
+        index += 1
+    if index == len(lines) or _starts_a_file(lines, index) or lines[index].rstrip() == _MAIL_SIGNATURE:
+        return
+    if lines[index][0] in "+-":
+        raise PatchError(f"line {index + 1} of the diff is beyond those that {header[0]} counts; correct the counts")
 
 
 def _parse_hunk(header: re.Match[str], lines: list[str], index: int) -> tuple[_Hunk, int]:

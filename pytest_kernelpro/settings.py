@@ -6,13 +6,13 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.wording import unknown_name
+from pytest_kernelpro.wording import hyphenated, unknown_name
 
 TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
@@ -100,6 +100,8 @@ def spelt_as_target(text: str) -> str:
 
 def normalise_target(text: str) -> str:
     target = spelt_as_target(text)
+    if not target.startswith("sm"):  # the name that is nearest to a card's would be another card's
+        raise ValueError(f"unknown target '{text}'; give its architecture, such as sm_90. Valid: {', '.join(TARGETS)}")
     if target not in TARGETS:
         raise ValueError(unknown_name("target", text, TARGETS))
     return target
@@ -119,6 +121,11 @@ def _text(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise _expected("a non-empty string", value)
     return str(value)
+
+
+def _path(value: object) -> str:
+    """A shell leaves the ~ of --flag=~/folder as it is."""
+    return os.path.expanduser(_text(value))  # noqa: PTH111  Path.expanduser raises for an unknown user
 
 
 def _texts(value: object) -> tuple[str, ...]:
@@ -193,7 +200,7 @@ def _waivers(value: object) -> dict[str, str]:
 def _expectations(value: object) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [_text(name) if _flag(wanted) else f"no-{name}" for name, wanted in value.items()]
-    return tuple(re.sub(r"[\s_]+", "-", name.strip().lower()) for name in _texts(value))
+    return tuple(map(hyphenated, _texts(value)))
 
 
 Readers = dict[str, Callable[[object], object]]
@@ -223,7 +230,7 @@ _SHARED: Readers = {
 }
 FILE_SETTINGS: Readers = _SHARED | {
     "target": _targets,
-    "report": _text,
+    "report": _path,
     "rules": _texts,
     "ignore": _texts,
     "select": _texts,
@@ -246,7 +253,7 @@ FLAGS: Readers = FILE_SETTINGS | {
     "pr": _flag,
     "ask": _count,
     "tell": _flag,
-    "candidate": _text,
+    "candidate": _path,
     "against": _text,
 }
 MARKER_OPTIONS: Readers = _SHARED | {
@@ -259,12 +266,23 @@ MARKER_OPTIONS: Readers = _SHARED | {
 }
 
 
+def _why_unknown(kind: str, written: str, readers: Readers) -> str:
+    name = written.replace("-", "_")
+    homes = (
+        (FILE_SETTINGS, "in [tool.kernelpro] of pyproject.toml"),
+        (MARKER_OPTIONS, "in the test's marker"),
+        (FLAGS, f"on the command line, as --kernelpro-{name}"),
+    )
+    home = next((home for names, home in homes if name in names), None)
+    return f"'{written}' is no {kind}; it belongs {home}" if home else unknown_name(kind, written, readers)
+
+
 def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind: str, where: str) -> Settings:
     changes: dict[str, Any] = {}
     for written, value in given.items():
         name = written.replace("-", "_")
         if name not in readers:
-            raise ConfigError(f"{where}: {unknown_name(kind, written, readers)}")
+            raise ConfigError(f"{where}: {_why_unknown(kind, written, readers)}")
         if value is None:
             continue
         try:
@@ -281,6 +299,21 @@ def _overlay(base: Settings, given: Mapping[str, object], readers: Readers, kind
     return settings
 
 
+def _table(document: dict[str, Any], *keys: str) -> dict[str, Any]:
+    for key in keys:
+        document = document[key] if isinstance(document.get(key), dict) else {}
+    return document
+
+
+def _misnamed_tables(document: dict[str, Any]) -> Iterator[str]:
+    """Passed over, such a table would take `strict = true` with it. Deeper down the name is a dependency's."""
+    for above in ((), ("tool",), ("tools",), ("tool", "pytest")):
+        for key, value in _table(document, *above).items():
+            is_ours = re.fullmatch(r"(pytest[-_]?)?kernel[-_]?pro", key, re.IGNORECASE) and isinstance(value, dict)
+            if is_ours and (*above, key) != ("tool", "kernelpro"):
+                yield ".".join((*above, key))
+
+
 def from_project(root: Path) -> Settings:
     """The settings in the pyproject.toml of `root`."""
     path = root / "pyproject.toml"
@@ -289,12 +322,14 @@ def from_project(root: Path) -> Settings:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        tools = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool", {})
+        document = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply; no setting has more than two levels") from None
-    table = tools.get("kernelpro", {}) if isinstance(tools, dict) else {}
+    if misnamed := next(_misnamed_tables(document), None):
+        raise ConfigError(f"{path}: [{misnamed}] would not be read; call it [tool.kernelpro]")
+    table = _table(document, "tool").get("kernelpro", {})
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: tool.kernelpro must be a table, written as [tool.kernelpro]")
     return _overlay(Settings(), table, FILE_SETTINGS, "setting", f"{path} [tool.kernelpro]")

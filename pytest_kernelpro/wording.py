@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 from collections.abc import Iterable
 
 
@@ -11,6 +12,11 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
     hint = f"; did you mean '{nearest[0]}'?" if nearest else "."
     return f"unknown {kind} '{name}'{hint} Valid: {', '.join(names)}"
+
+
+def hyphenated(name: str) -> str:
+    """The form in which the names of rules and expectations are compared."""
+    return re.sub(r"[\s_]+", "-", name.strip().lower())
 
 
 def duration(microseconds: float) -> str:

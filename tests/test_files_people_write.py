@@ -59,6 +59,11 @@ def test_the_marker_beats_a_flag_and_a_flag_beats_the_file(tmp_path):
         ("<<<<<<< HEAD", "line 2"),
         ("rules = " + "[" * 5000 + "]" * 5000, "nested"),
         ("#" * (configuration.MAX_FILE_BYTES + 1), "larger than 4 MiB"),
+        ("optimize = true", "belongs in the test's marker"),
+        ("update = true", "as --kernelpro-update"),
+        ('target = "H100"', "give its architecture"),
+        ("[tool.pytest-kernelpro]\nstrict = true", r"\[tool.pytest-kernelpro\] would not be read"),
+        ("[kernelpro]\nstrict = true", r"\[kernelpro\] would not be read"),
         ('ray_address = "head"', 'expected "auto", "host:port"'),
     ],
     ids=lambda value: value[:20],
@@ -67,6 +72,27 @@ def test_a_bad_setting(tmp_path, line, message):
     (tmp_path / "pyproject.toml").write_text(f"[tool.kernelpro]\n{line}\n")
     with pytest.raises(ConfigError, match=rf"pyproject\.toml.*{message}"):
         configuration.from_project(tmp_path)
+
+
+def test_a_dependency_of_the_same_name_is_no_setting_and_a_tilde_is_home(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text('[tool.uv.sources]\npytest-kernelpro = { path = "vendor" }\n')
+    monkeypatch.setenv("HOME", "/home/ann")
+
+    flagged = configuration.with_flags(configuration.from_project(tmp_path), {"report": "~/r", "candidate": "~/c"})
+
+    assert (flagged.report, flagged.candidate) == ("/home/ann/r", "/home/ann/c")
+
+
+def test_the_documented_rule_blocks_and_is_found_under_names_with_underscores(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/diagnosis.md").read_text(encoding="utf-8")
+    (tmp_path / "rule.yaml").write_text(
+        page.partition("```yaml")[2].partition("```")[0].replace("-launches", "_launches")
+    )
+    rules = Rulebook([tmp_path], select=["many_launches"])
+    was, now = (Subject("k", {"arch": "sm_90", "launches": count}) for count in (4, 5))
+    (expected,) = configuration.with_marker(configuration.Settings(), {"expect": "few_launches"}, "test").expect
+
+    assert [finding.code for finding in (*rules.regressions(was, now), *rules.unmet(expected, [now]))] == ["KP900"] * 2
 
 
 def test_a_users_rule_runs_and_a_missing_metric_is_not_zero(tmp_path):
@@ -96,6 +122,9 @@ def test_a_memory_bound_kernel_gets_no_tensor_core_advice():
         ("2 * floor_us", "-" * 100 + "1", ":7: .*nested"),
         ("severity", "severty", ":3: unknown key 'severty'; did you mean 'severity'"),
         ("cause: Größe\n", "", ":1: 'cause' is missing"),
+        ("advice:\n  when: time_us > 2 * floor_us", "regression:\n  when: now.time_us > 2", ":7: .*is in no baseline"),
+        (RULE[RULE.index("advice:") :], "", ": it would never fire"),
+        ('"{kernel} is {time_us / floor_us:.1f} times over"', "{kernel} is slow", ":8: .*in quotes"),
         ("kp900", "900", ":1: .*KP and three digits"),
         ("[shrink it]", "[shrink it", ":6: "),
         ("[shrink it]", "[" * 5000 + "]" * 5000, ": nested too deeply"),
@@ -230,6 +259,24 @@ def test_a_diff_as_a_shell_saves_it_keeps_the_bom_of_a_changed_first_line(tmp_pa
     assert apply_diff(tmp_path, read_diff(tmp_path / "saved")) == {'my "é".py': "\ufeffü\r\n"}
 
 
+@pytest.mark.parametrize(
+    "command", [["-c", "diff.mnemonicPrefix=true", "diff", "HEAD~"], ["format-patch", "-1", "--stdout"], ["show"]]
+)
+def test_a_diff_as_git_writes_it(tmp_path, command):
+    def git(*arguments):
+        options = ["-c", "user.name=a", "-c", "user.email=a@b.invalid", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", *options, *arguments], cwd=tmp_path, text=True)
+
+    git("init")
+    for text in ("a\n", "b\n"):
+        for name in ("j.py", "k.py"):
+            (tmp_path / name).write_text(text)
+        git("add", ".")
+        git("commit", "-m", "Change\n\n- both files")
+
+    assert apply_diff(tmp_path, git(*command), {"j.py": "a\n", "k.py": "a\n"}) == {"j.py": "b\n", "k.py": "b\n"}
+
+
 def test_a_huge_diff_is_refused_without_being_read_whole(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(1 << 36)
@@ -247,6 +294,9 @@ def test_a_huge_diff_is_refused_without_being_read_whole(tmp_path):
         ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-other\n+b\n", "does not match k.py"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1,5 +1,5 @@\n-a\n", "ends in the middle"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n@@ -x +2 @@\n+c\n", "line 6 .* not a hunk's header"),
+        ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n@@ def f\n+c\n", "line 6 .* not a hunk's header"),
+        ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n+c\n", "line 6 .* correct the counts"),
+        ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n\n c\n-d\n", "line 8 .* correct the counts"),
     ],
 )
 def test_a_bad_diff(tmp_path, diff, message):

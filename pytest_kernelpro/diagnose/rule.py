@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pytest_kernelpro.diagnose.expression import Expression, Template
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.metrics import NAMES
+from pytest_kernelpro.metrics import CALL_TRAITS, CPU_TRAITS, DERIVED, NAMES, SASS_TRAITS
 from pytest_kernelpro.model import Bottleneck, Severity
 from pytest_kernelpro.wording import unknown_name
 
@@ -24,6 +24,7 @@ _SECTIONS = {
     "expect": ("name", "holds", "of"),
 }
 _BOTH_SIDES = frozenset({"kernel", "arch", *(f"{side}.{name}" for side in ("was", "now") for name in NAMES)})
+_IN_A_BASELINE = frozenset({"kernel", "arch", *SASS_TRAITS, *CPU_TRAITS, *CALL_TRAITS, *DERIVED})
 
 
 @dataclass(frozen=True)
@@ -129,11 +130,23 @@ def _prose(text: str) -> str:
     return " ".join(text.split())
 
 
-def _trigger(section: _Section | None, names: Collection[str]) -> Trigger | None:
+def _over_a_baseline(text: str, names: Collection[str]) -> Expression:
+    condition = Expression(text, names)
+    if missing := sorted(name for name in condition.needs if name.rpartition(".")[2] not in _IN_A_BASELINE):
+        raise ValueError(
+            f"'{missing[0]}' is in no baseline, so this would never block; "
+            "a regression compares the traits of machine code and the launch counts"
+        )
+    return condition
+
+
+def _trigger(
+    section: _Section | None, names: Collection[str], condition: Callable[..., Expression] = Expression
+) -> Trigger | None:
     if section is None:
         return None
     return Trigger(
-        section.required("when", lambda text: Expression(text, names)),
+        section.required("when", lambda text: condition(text, names)),
         section.required("message", lambda text: Template(text, names)),
         section.optional("gain", lambda text: Expression(text, names)),
         section.optional("energy", lambda text: Expression(text, names)),
@@ -160,9 +173,11 @@ def _compose(path: Path) -> Any:
         shallow = sum(map(data.count, (b"[", b"{", b"- ", b"? "))) < 200
         return yaml.compose(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader) if shallow else yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(
-            f"{path}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        starts_with_a_field = re.match(rb"\s*\w+: +\{", b"".join(data.splitlines()[line : line + 1]))
+        hint = "; put text that begins with { in quotes" if starts_with_a_field else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{path}:{line + 1}: {cause}{hint}") from None
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"{path}: {_prose(str(error))}") from None
     except RecursionError:
@@ -183,6 +198,6 @@ def load_rule(path: Path) -> Rule:
         shows=top.optional("shows", lambda text: Template(text, NAMES)),
         evidence=top.several("evidence", str),
         advice=_trigger(top.section("advice"), NAMES),
-        regression=_trigger(top.section("regression"), _BOTH_SIDES),
+        regression=_trigger(top.section("regression"), _BOTH_SIDES, _over_a_baseline),
         expect=_expectation(top.section("expect")),
     )

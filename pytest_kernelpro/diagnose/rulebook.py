@@ -13,9 +13,10 @@ from pytest_kernelpro.diagnose.rule import SEVERITIES, Rule, Trigger, load_rule
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.metrics import headroom, with_derived
 from pytest_kernelpro.model import Evidence, Finding, Reading, Value
-from pytest_kernelpro.wording import unknown_name
+from pytest_kernelpro.wording import hyphenated, unknown_name
 
 WRONG_RESULT, NOT_REACHED, NOT_CHECKED, SLOWER, NO_CODE = "KP001", "KP002", "KP003", "KP004", "KP005"
+_RAISED_BY_THE_PIPELINE = (WRONG_RESULT, NOT_REACHED, NOT_CHECKED, SLOWER, NO_CODE)
 # Advice that can win less of a call's time than this is of low severity, whatever its rule says.
 WORTH_MENDING = 0.1
 _USUAL_SHARE = {"critical": 0.9, "high": 0.3, "medium": WORTH_MENDING, "low": 0.0}
@@ -48,7 +49,7 @@ class Rulebook:
         """With `select`, only those rules are on. `ignore` wins over it."""
         self._rules: dict[str, Rule] = {}
         for folder in (_built_in_folder(), *folders):
-            self._rules |= _load_folder(folder)
+            self._rules |= _load_folder(folder, replaceable=self._rules)
         chosen = self._codes(select) or self._rules.keys()
         self._on = [self._rules[code] for code in sorted(chosen - self._codes(ignore))]
         self.unselected = [rule for code, rule in sorted(self._rules.items()) if code not in chosen]
@@ -75,18 +76,18 @@ class Rulebook:
         return tuple(rule.code for rule in self if rule.advice and not rule.advice.when.needs.isdisjoint(metrics))
 
     def find(self, code_or_name: str) -> Rule:
-        known = {key.lower(): rule for rule in self._rules.values() for key in (rule.code, rule.name)}
-        wanted = code_or_name.strip().lower().replace("_", "-")
+        known = {hyphenated(key): rule for rule in self._rules.values() for key in (rule.code, rule.name)}
+        wanted = hyphenated(code_or_name)
         if wanted not in known:
             hint = unknown_name("rule", code_or_name, known).partition(" Valid:")[0]
             raise ConfigError(f"{hint} `kernelpro rules` lists them all")
         return known[wanted]
 
     def expecting(self, name: str) -> Rule:
-        known = {rule.expect.name: rule for rule in self._rules.values() if rule.expect}
-        if name not in known:
+        known = {hyphenated(rule.expect.name): rule for rule in self._rules.values() if rule.expect}
+        if hyphenated(name) not in known:
             raise ConfigError(unknown_name("expectation", name, known))
-        return known[name]
+        return known[hyphenated(name)]
 
     def failure(self, code: str, message: str, **details: Any) -> Finding:
         """A finding of a rule that the pipeline raises itself."""
@@ -177,7 +178,7 @@ def _advice(rule: Rule, trigger: Trigger, subject: Subject, metrics: Mapping[str
     return dataclasses.replace(finding, severity=severity, expected_gain=1 / (1 - share), winnable_time=share)
 
 
-def _load_folder(folder: Path) -> dict[str, Rule]:
+def _load_folder(folder: Path, replaceable: Collection[str]) -> dict[str, Rule]:
     paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in (".yaml", ".yml"))
     if not paths:
         raise ConfigError(f"{folder}: no rules (*.yaml) there; check the setting 'rules'")
@@ -186,6 +187,8 @@ def _load_folder(folder: Path) -> dict[str, Rule]:
         rule = load_rule(path)
         if rule.code in rules:
             raise ConfigError(f"{path}: {rule.code} is also the code of '{rules[rule.code].name}' in the same folder")
+        if not (rule.advice or rule.regression or rule.expect or rule.code in (*replaceable, *_RAISED_BY_THE_PIPELINE)):
+            raise ConfigError(f"{path}: it would never fire; give it an 'advice', a 'regression' or an 'expect'")
         rules[rule.code] = rule
     return rules
 

@@ -45,9 +45,9 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
 
 def _with_flags(settings: Settings, options: Any, cwd: Path) -> Settings:
     flags = {name: getattr(options, f"kernelpro_{name}", None) for name in _FLAGS}
-    if flags["report"]:  # as typed, it is from where the user stands; the setting is from the root
-        flags["report"] = cwd / flags["report"]
-    return configuration.with_flags(settings, flags)
+    settings = configuration.with_flags(settings, flags)
+    # As typed, it is from where the user stands; the setting is from the root.
+    return dataclasses.replace(settings, report=str(cwd / settings.report)) if flags["report"] else settings
 
 
 def _check_references(settings: Settings, rules: Rulebook, root: Path, cwd: Path) -> None:
