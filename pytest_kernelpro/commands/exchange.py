@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from pytest_kernelpro.commands import Commands
+from pytest_kernelpro.commands import Commands, positive
 
 
 def _exchange(arguments: argparse.Namespace) -> int:
@@ -14,12 +14,12 @@ def _exchange(arguments: argparse.Namespace) -> int:
 
 
 def add_to(commands: Commands) -> None:
-    for name, option, default, text in (
-        ("ask", "--count", 2, "write the search's next prompts to files, for any agent to answer"),
-        ("tell", "--ask", 0, "judge the replies to those prompts, and verify the best kernel so far"),
+    # With no prompt to write, `ask` would be an ordinary search, which may call a model.
+    for name, option, kind, default, text in (
+        ("ask", "--count", positive, 2, "write the search's next prompts to files, for any agent to answer"),
+        ("tell", "--ask", int, 0, "judge the replies to those prompts, and verify the best kernel so far"),
     ):
         exchange = commands.add_parser(name, help=text, epilog="Other arguments go to pytest.", allow_abbrev=False)
-        exchange.add_argument(
-            option, dest="count", type=int, default=default, metavar="N", help="prompts to write for each kernel"
-        )
+        wanted = f"prompts to write for each kernel (default: {default})"
+        exchange.add_argument(option, dest="count", type=kind, default=default, metavar="N", help=wanted)
         exchange.set_defaults(run=_exchange, takes_pytest_arguments=True)

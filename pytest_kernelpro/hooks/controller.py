@@ -109,6 +109,8 @@ class Controller:
                 f"{settings.candidate} was NOT judged: "
                 "no passing test with the fixture or optimize=True has it among its sources"
             )
+        if (settings.ask or settings.tell) and not any(result.searches for result in results):
+            self._lines.append("NO PROMPT was written and no reply read: no passing test has optimize=True")
         if not results and settings.strict and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if os.environ.get(WORKER_VARIABLE):  # the gate on a candidate's tree is not this job's verdict

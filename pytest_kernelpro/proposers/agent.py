@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernelpro.errors import UnusableReply
+from pytest_kernelpro.patch import read_saved
 from pytest_kernelpro.proposers import prompt, reply
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.writer import is_worth_a_prompt
@@ -21,13 +22,17 @@ class Mailbox:
 
     def replies(self) -> Iterator[tuple[Node, Proposal]]:
         """Each is marked as answered once the caller has taken it into the tree."""
+        if not self._journal.times_asked:
+            self.notes.append(
+                "no reply was read, as no prompt has been written for these sources, inputs and settings; "
+                "`kernelpro ask` writes some"
+            )
         for name, (node_id, plan) in list(self._journal.asked.items()):
             path, node = self._folder / f"{name}.reply.md", self._tree.nodes[node_id]
             if not path.is_file():
                 self.notes.append(f"{path.name} is not there yet")
                 continue
-            data = path.read_bytes()
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+            text = read_saved(path, reply.MAX_REPLY_BYTES, errors="replace")
             try:
                 proposal = reply.to_proposal(self._problem, "agent", text, prompt.texts_at(self._problem, node), plan)
             except UnusableReply as error:

@@ -9,7 +9,12 @@ from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Proposal
 
 MAX_REPLY_BYTES = 2 << 20
-_BLOCK = re.compile(r"^(`{3,})([\w+]*)[ \t]*\n(.*?)^\1[ \t]*$", re.MULTILINE | re.DOTALL)
+# Markdown's fenced block. It is indented when it stands in a list.
+_BLOCK = re.compile(
+    r"^(?P<indent> *)(?P<fence>`{3,}) *(?P<language>\w*+)[^`\n]*\n(?P<text>.*?)^(?P=indent)(?P=fence)`*[ \t]*$",
+    re.MULTILINE | re.DOTALL,
+)
+_DIFF_START = re.compile(r"diff --git |--- .*\n\+\+\+ ")
 
 
 def _labelled(label: str, text: str) -> list[str]:
@@ -23,6 +28,8 @@ def to_proposal(problem: Problem, author: str, reply: str, shown: dict[str, str]
     if len(reply) > MAX_REPLY_BYTES:
         raise UnusableReply(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")
     reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
+    if (whole := _BLOCK.fullmatch(reply.strip())) and whole["language"].lower() in ("markdown", "md"):
+        reply = whole["text"]
     files = _files(problem, reply, shown)
     diff = make_diff(problem.root, shown | files)
     if not diff or all(text == shown[name] for name, text in files.items()):
@@ -43,15 +50,16 @@ def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str
     unnamed, end = [], 0
     for block in _BLOCK.finditer(reply):
         names, end = _labelled("FILE", reply[end : block.start()]), block.end()
-        if block[2] in ("diff", "patch"):
+        text = re.sub(f"^{block['indent']}", "", block["text"], flags=re.MULTILINE)
+        if block["language"].lower() in ("diff", "patch") or _DIFF_START.match(text):
             try:
-                files |= apply_diff(problem.root, block[3], shown | files)
+                files |= apply_diff(problem.root, text, shown | files)
             except PatchError as error:
                 raise UnusableReply(f"the reply's diff is unusable: {error}") from None
         elif names:
-            files[names[-1].removeprefix("./")] = block[3]
+            files[names[-1].removeprefix("./")] = text
         else:
-            unnamed.append(block[3])
+            unnamed.append(text)
     if not files and len(unnamed) == len(shown) == 1:
         files = dict.fromkeys(shown, unnamed[0])
     if not files:

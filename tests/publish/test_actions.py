@@ -58,6 +58,11 @@ def test_the_flag_without_a_token_fails_and_keeps_the_patch(project, monkeypatch
     assert len(list(project.root.glob("reports/kernelpro/patches/*.patch"))) == 1
 
 
+def test_asking_about_tests_that_are_not_optimised_says_why_there_is_no_prompt(project):
+    _, lines = finish_session(project, dataclasses.replace(WON, searches=(), candidates=()), ask=2)
+    assert "no passing test has optimize=True" in lines[-1]
+
+
 def test_an_annotation_is_one_line_whatever_it_quotes(project):
     [line] = actions.annotations([blocked_by(message="5%\r\n::x", location=Location("a,b::c.py", 3))], project.root)
     assert line.startswith("::error file=a%2Cb%3A%3Ac.py,line=3,")
