@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import io
+import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -28,8 +31,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and not arguments.takes_pytest_arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.rest = rest
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a CI job's locale may have no µ or ×
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except ConfigError as error:
         print(f"kernelpro: {error}", file=sys.stderr)
         return USAGE_ERROR
