@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernelpro import settings
 from pytest_kernelpro.bench import rows, stored, table
 from pytest_kernelpro.bench.suite import Suite
-from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
+from pytest_kernelpro.bench.tasks import Outlook, find_tasks, look_ahead
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.model import Comparison
 from pytest_kernelpro.report.files import read_results
@@ -110,6 +111,7 @@ def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, m
         (["torn.py"], "cannot be read as Python"),
         (["task.py", "--set", "max_candidate=3"], "did you mean 'max_candidates'"),
         (["task.py", "--set", "pr=true"], "unknown setting 'pr'"),
+        (["task.py", "--set", "report=elsewhere"], "use --out"),
         (["task.py", "--budget=-1"], "0 or more"),
         (["task.py", "--out=newer"], "newer format"),
     ],
@@ -121,6 +123,17 @@ def test_bad_input_is_a_usage_error_that_names_the_cause(project, monkeypatch, c
 
     assert main(["bench", *arguments]) == 4
     assert cause in capsys.readouterr().err
+
+
+def test_a_tasks_project_holds_the_settings_and_is_no_task_itself(project):
+    project.write("task.py", TASK.format(body="x")).write(".venv/old.py", "print 'not Python 3'\n")
+    (task,) = find_tasks([project.root])
+    chosen = {"waive": {"KP301": 'it is "meant" 🙂'}, "proposers": ["tuner"], "counters": False}
+
+    written = Suite(project.root / "out", chosen).write_project(task, Outlook(0, has_products=False))
+
+    assert settings.from_project(written) == settings.with_flags(settings.Settings(), chosen)
+    assert find_tasks([project.root]) == [task]
 
 
 def test_a_stored_row_of_format_1_opens():

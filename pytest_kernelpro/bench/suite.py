@@ -17,7 +17,7 @@ from pytest_kernelpro import __version__
 from pytest_kernelpro.bench import rows, stored
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.rows import Row
-from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
+from pytest_kernelpro.bench.tasks import TEST_FILE, Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.roofline import device_name
 from pytest_kernelpro.report.files import read_results, slug
@@ -37,6 +37,13 @@ def test_task(kernelpro):
     with torch.no_grad():
         kernelpro(model, *inputs)
 """
+
+
+def _as_toml(value: Any) -> str:
+    """A setting that is no table is written as in JSON."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_toml(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass
@@ -93,11 +100,9 @@ class Suite:
     def write_project(self, task: Task, outlook: Outlook) -> Path:
         project = self.project_of(task)
         precision = "tf32" if self.tf32 and outlook.has_products else None
-        table = "".join(f"{name} = {json.dumps(value)}\n" for name, value in self.settings.items())
+        table = "".join(f"{name} = {_as_toml(value)}\n" for name, value in self.settings.items())
         write_atomically(project / "pyproject.toml", f"[tool.pytest.ini_options]\n\n[tool.kernelpro]\n{table}")
-        write_atomically(
-            project / "test_task.py", _TEST.format(precision=precision, device=self.device, tf32=self.tf32)
-        )
+        write_atomically(project / TEST_FILE, _TEST.format(precision=precision, device=self.device, tf32=self.tf32))
         shutil.copyfile(task.path, project / "task.py")
         return project
 

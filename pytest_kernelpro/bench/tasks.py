@@ -16,6 +16,7 @@ from pytest_kernelpro.capture.tensors import leaves
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.work import count_work
 
+TEST_FILE = "test_task.py"
 _NAMES = ("Model", "get_inputs", "get_init_inputs")
 # The judge and the workers hold this many copies of a call's tensors between them, and each process has a context.
 _COPIES, _CONTEXT_BYTES = 10, 10 << 30
@@ -53,13 +54,24 @@ def _missing_names(path: Path) -> list[str]:
     return [name for name in _NAMES if name not in defined]
 
 
+def _tasks_in(folder: Path) -> list[Path]:
+    """Not the copies in an earlier run's projects, and nothing in a hidden folder such as .venv."""
+    return [
+        path
+        for path in folder.rglob("*.py")
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not (path.name == "task.py" and path.with_name(TEST_FILE).exists() and path.parents[1].name == "tasks")
+        and len(_missing_names(path)) < len(_NAMES)
+    ]
+
+
 def find_tasks(paths: Sequence[Path]) -> list[Task]:
     """In a folder, a Python file that defines none of the three names is not a task."""
     found: dict[str, Task] = {}
     for given in paths:
         if not given.exists():
             raise ConfigError(f"{given} does not exist")
-        files = [f for f in given.rglob("*.py") if len(_missing_names(f)) < len(_NAMES)] if given.is_dir() else [given]
+        files = _tasks_in(given.resolve()) if given.is_dir() else [given]
         if not files:
             raise ConfigError(f"{given} holds no task: a Python file that defines {', '.join(_NAMES)}")
         for path in map(Path.resolve, files):

@@ -16,7 +16,6 @@ _SET_BY_THE_ARMS = {
     "max_candidates": "--candidates",
     "screen_only": "--verify",
     "stop_early": "--candidates",
-    "report": "--out",
 }
 
 

@@ -33,6 +33,8 @@ def chosen_settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> 
             chosen[name] = value
     if unknown := [name for name in chosen if name.replace("-", "_") not in settings.FILE_SETTINGS]:
         raise ConfigError(f"--set: {unknown_name('setting', unknown[0], settings.FILE_SETTINGS)}")
+    if "report" in chosen:
+        raise ConfigError("--set report: each task's report lies in its own folder; use --out")
     settings.with_flags(settings.Settings(), chosen)
     return chosen
 
