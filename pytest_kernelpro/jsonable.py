@@ -22,7 +22,7 @@ _WRITTEN_AS: dict[Any, Any] = {
 
 
 def from_json(kind: type[T], data: Any) -> T:
-    """Raises TypeError, naming the field, for data of another shape."""
+    """Raises TypeError, naming the field, for data of another shape. Fields that a later release added are dropped."""
     return typing.cast(T, _builder(typing.cast(Any, kind))(data, kind.__name__))
 
 
@@ -47,7 +47,7 @@ def _builder(kind: Any) -> _Builder:
 def _converter(kind: Any, origin: Any, arguments: tuple[Any, ...]) -> _Builder | None:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _builder(field) for name, field in typing.get_type_hints(kind).items()}
-        return lambda data, _: kind(**{name: fields[name](value, name) for name, value in data.items()})
+        return lambda data, _: kind(**{name: fields[name](data[name], name) for name in data if name in fields})
     parts = [_builder(argument) for argument in arguments if argument is not ...] if origin in (tuple, dict) else []
     if origin is dict:
         return lambda data, _: {key: parts[1](value, key) for key, value in data.items()}

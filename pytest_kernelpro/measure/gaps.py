@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from pytest_kernelpro.model import Launch, Span, Value
 
+# A profile keeps this many of a call's first events.
+MAX_SPANS = 200
 # Python and a framework take up to about this long to get from one launch to the next. The rest of a gap is other work.
 _LONGEST_LAUNCH_US = 25.0
 

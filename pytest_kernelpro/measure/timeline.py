@@ -9,9 +9,8 @@ import torch
 from pytest_kernelpro.capture import cupti, torch_adapter
 from pytest_kernelpro.capture.cupti_activity import Activity, activities
 from pytest_kernelpro.machine_code.names import qualified_name
+from pytest_kernelpro.measure.gaps import MAX_SPANS as MAX_SPANS
 from pytest_kernelpro.model import Span
-
-MAX_SPANS = 200
 
 
 def timeline(

@@ -52,6 +52,12 @@ def _write_patch(folder: Path, result: TestResult, search: Search) -> Search:
     return dataclasses.replace(search, win=dataclasses.replace(search.win, patch_file=name))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Contents:
+    tests: tuple[TestResult, ...]
+    targets: tuple[str, ...]
+
+
 def read_results(folder: Path) -> tuple[list[TestResult], list[str]]:
     """The tests and the targets of a report folder, or of its results.json."""
     path = folder if folder.is_file() else folder / "results.json"
@@ -61,7 +67,8 @@ def read_results(folder: Path) -> tuple[list[TestResult], list[str]]:
             raise ConfigError(
                 f"{path}: format {document['format']} is newer than this release reads. Upgrade pytest-kernelpro"
             )
-        return [from_json(TestResult, test) for test in document["tests"]], document["targets"]
+        contents = from_json(_Contents, document)
+        return list(contents.tests), list(contents.targets)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. `pytest --kernelpro` writes it") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_kernelpro.measure.gaps import MAX_SPANS, length_us
 from pytest_kernelpro.measure.launch_class import class_and_floor
 from pytest_kernelpro.model import Candidate, Kernel, Launch, Profile, Span, TestResult
 from pytest_kernelpro.report import claims
@@ -107,8 +108,13 @@ def timeline(profile: Profile) -> tuple[float, list[tuple[str, float, list[Span]
     lanes: dict[str, list[Span]] = {}
     for span in profile.timeline:
         lanes.setdefault(span.name, []).append(span)
-    length = max(span.start_us + span.duration_us for span in profile.timeline)
+    length = length_us(profile.timeline)
     return length, [(name, sum(span.duration_us for span in spans), spans) for name, spans in lanes.items()]
+
+
+def timeline_extent(profile: Profile) -> str:
+    count = len(profile.timeline)
+    return "one call" if count < MAX_SPANS else f"the first {count} events of a call"
 
 
 def tree(candidates: Sequence[Candidate]) -> Iterator[tuple[int, Candidate]]:

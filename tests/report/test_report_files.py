@@ -7,10 +7,27 @@ from report_samples import BLOCKED, WON, with_every_text, with_everything, with_
 
 from pytest_kernelpro import model
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.measure.gaps import MAX_SPANS
 from pytest_kernelpro.report import claims, plots
 from pytest_kernelpro.report.files import read_results, write_report
 
 KEY = "not-a-real-key-0123456789"
+
+
+def test_a_field_that_a_later_release_adds_is_ignored(tmp_path):
+    written = write_report(tmp_path, [BLOCKED], [])
+    document = json.loads((tmp_path / "results.json").read_text())
+    document["tests"][0]["added"] = document["tests"][0]["findings"][0]["added"] = 1
+    (tmp_path / "results.json").write_text(json.dumps(document))
+    assert read_results(tmp_path) == (written, [])
+
+
+def test_a_timeline_that_was_cut_says_so(tmp_path):
+    spans = tuple(model.Span("add", start, 1) for start in range(MAX_SPANS))
+    write_report(
+        tmp_path, [dataclasses.replace(WON, profiles=(dataclasses.replace(WON.profiles[0], timeline=spans),))], []
+    )
+    assert f"Timeline of the first {MAX_SPANS} events" in (tmp_path / "index.html").read_text(encoding="utf-8")
 
 
 def test_results_read_back_as_written(tmp_path):
@@ -21,7 +38,12 @@ def test_results_read_back_as_written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("{", "not a kernelpro results file"), (json.dumps({"format": 99}), "Upgrade")]
+    ("text", "complaint"),
+    [
+        ("{", "not a kernelpro results file"),
+        (json.dumps({"format": 99}), "Upgrade"),
+        (json.dumps({"format": 1, "tests": [], "targets": None}), "'targets' cannot be None"),
+    ],
 )
 def test_unreadable_results_name_the_cause(tmp_path, text, complaint):
     (tmp_path / "results.json").write_text(text)
