@@ -28,7 +28,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Install the project, with the Triton that recorded the baseline
+      - name: Install the project # pin triton to the release that recorded the baseline
         run: python -m pip install --editable . triton nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
       - uses: ./.github/actions/kernelpro
         with:

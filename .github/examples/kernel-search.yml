@@ -32,6 +32,12 @@ jobs:
           python-version: "3.11"
       - name: Install the project
         run: python -m pip install --editable . nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm nvidia-ml-py
+      - name: Keep the journal, so that an unchanged kernel is not searched and paid for again
+        uses: actions/cache@v4
+        with:
+          path: ${{ runner.temp }}/kernelpro-report/journal
+          key: kernelpro-journal-${{ github.run_id }}
+          restore-keys: kernelpro-journal-
       - uses: ./.github/actions/kernelpro
         env:
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }} # optional: without it no model is asked
