@@ -65,7 +65,7 @@ class Ablation:
         path, terms = self.suite.folder / "terms.json", Terms(self.suite.terms, bool(self.per_round))
         if not path.exists():
             stored.save(path, terms)
-        then, now = ({**each.suite, "--files": each.through_files} for each in (stored.load(Terms, path), terms))
+        then, now = ({"--files": each.through_files, **each.suite} for each in (stored.load(Terms, path), terms))
         for name, value in now.items():
             if then.get(name) != value:
                 raise ConfigError(

@@ -61,7 +61,7 @@ def with_result(row: Row, result: TestResult) -> Row:
     if win.against_compile is None and win.proposer == "fusion" and "@torch.compile(" not in win.diff:
         return dataclasses.replace(row, found_by="torch.compile", compile_us=row.ours_us)
     if win.against_compile is None:
-        return dataclasses.replace(row, note="torch.compile could not be timed beside it")
+        return dataclasses.replace(row, note="torch.compile was not timed in turns with the patch")
     closest = min(win.comparison, win.against_compile, key=lambda comparison: comparison.speedup)
     speedup = closest.speedup if closest.verdict in ("faster", "slower") else 1.0
     return dataclasses.replace(row, compile_us=win.against_compile.old_us, speedup=speedup)
