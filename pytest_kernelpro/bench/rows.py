@@ -1,18 +1,11 @@
-"""One task's result, how it is stored, and what it counts as."""
+"""One task's result, and what it counts as."""
 
 import dataclasses
 import itertools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import TestResult
-from pytest_kernelpro.storage import write_atomically
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ def with_result(row: Row, result: TestResult) -> Row:
     if win.against_compile is None and win.proposer == "fusion" and "@torch.compile(" not in win.diff:
         return dataclasses.replace(row, found_by="torch.compile", compile_us=row.ours_us)
     if win.against_compile is None:
-        return dataclasses.replace(row, note="torch.compile could not be timed beside it")
+        return dataclasses.replace(row, note="torch.compile was not timed in turns with the patch")
     closest = min(win.comparison, win.against_compile, key=lambda comparison: comparison.speedup)
     speedup = closest.speedup if closest.verdict in ("faster", "slower") else 1.0
     return dataclasses.replace(row, compile_us=win.against_compile.old_us, speedup=speedup)
@@ -79,17 +72,3 @@ def ran_out_of_memory(result: TestResult) -> bool:
     for search in result.searches:
         texts += [search.summary, *(search.win.verification.inputs_dropped.values() if search.win else ())]
     return any("out of memory" in text or "not fit in memory" in text for text in texts)
-
-
-def save(path: Path, row: Row) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **vars(row)}, indent=1) + "\n")
-
-
-def load(path: Path) -> Row:
-    try:
-        document = json.loads(path.read_bytes())
-        if document.pop("format") > FORMAT:
-            raise ConfigError(f"{path} has a newer format than this release reads. Upgrade pytest-kernelpro")
-        return from_json(Row, document)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ConfigError(f"{path} is damaged ({error!r}); delete it to run that task again") from None
