@@ -81,6 +81,7 @@ class Settings:
     energy: bool = False
     screen_only: bool = False
     stop_early: bool = True
+    against_compile: bool | None = None
 
     @property
     def uses_claude(self) -> bool:
@@ -223,6 +224,7 @@ _SHARED: Readers = {
     "energy": _flag,
     "screen_only": _flag,
     "stop_early": _flag,
+    "against_compile": _flag,
     "rtol": _number,
     "atol": _number,
     "precision": _precision,

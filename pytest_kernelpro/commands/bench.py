@@ -40,7 +40,7 @@ def chosen_settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> 
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    chosen = chosen_settings(arguments, {"budget": arguments.budget})
+    chosen = chosen_settings(arguments, {"budget": arguments.budget, "against_compile": True})
 
     from pytest_kernelpro.bench import table
     from pytest_kernelpro.bench.suite import Suite

@@ -49,6 +49,6 @@ def writers(problem: Problem, settings: Settings, ledger: Ledger) -> list[Writer
         models.append(
             claude.Claude(settings, ledger, GPUS[problem.arch].shared_bytes if problem.arch in GPUS else 48 << 10)
         )
-    if settings.command and "command" in settings.proposers:
+    if settings.uses_command:
         models.append(Command(settings.command, problem.root))
     return [Writer(problem, model, settings.feedback, settings.parallel_requests) for model in models]

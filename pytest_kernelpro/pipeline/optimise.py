@@ -271,7 +271,8 @@ class Optimiser:
 
     def _is_worth_compiling(self, node: Node) -> bool:
         """Whether to time torch.compile beside it. On a CPU that costs half a minute, so only for a review."""
-        wanted = self._record.device.type == "cuda" or self._settings.pr
+        by_default = self._record.device.type == "cuda" or self._settings.pr
+        wanted = by_default if self._settings.against_compile is None else self._settings.against_compile
         traceable = self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
         is_just_that = node.proposal.proposer == "fusion" and not node.proposal.state.get("step")
         return wanted and traceable and not is_just_that
