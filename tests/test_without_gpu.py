@@ -5,7 +5,9 @@ import json
 import pytest
 
 TARGET = "--kernelpro-target=sm_90"
-HEADER = "import numpy, pytest, torch\nfrom kernel import Square\n\npytestmark = pytest.mark.kernelpro\n\n"
+HEADER = (
+    "import numpy, pytest, torch, triton, unittest\nfrom kernel import Square\n\npytestmark = pytest.mark.kernelpro\n\n"
+)
 CHECKS = {
     "assert_close": "torch.testing.assert_close(y, x * x)",
     "allclose": "assert y.allclose(x * x) and torch.allclose(y.cpu(), (x * x).cpu())",
@@ -15,6 +17,11 @@ CHECKS = {
     "count": "assert (y != x * x).sum().item() == 0",
     "approx": "assert y.sum().item() == pytest.approx((x * x).sum().item())",
     "numpy": "numpy.testing.assert_allclose(y.detach().cpu().numpy(), (x * x).detach().cpu().numpy())",
+    "unittest_truth": "unittest.TestCase().assertTrue((y == x * x).all())",
+    "unittest_count": "unittest.TestCase().assertEqual((y != x * x).sum().item(), 0)",
+    "unittest_places": "unittest.TestCase().assertAlmostEqual(y.sum().item(), (x * x).sum().item())",
+    "graph": "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.cuda.nvtx.range('a'): graph.replay()",
+    "timed": "assert triton.testing.do_bench(lambda: Square.apply(x), warmup=1, rep=1) > 0",
     "own_helper": "assert_near(y, x * x)",
 }
 SET_UPS = {
@@ -22,6 +29,7 @@ SET_UPS = {
     "module": "x = torch.nn.Linear(4096, 1).to('cuda:0').weight[0]",
     "generator": "x = torch.randn(4096, device=0, generator=torch.Generator('cuda').manual_seed(1)).requires_grad_()",
     "queries": "x = torch.ones(torch.cuda.get_device_properties(0).warp_size).cuda().requires_grad_()",
+    "like": "x = torch.randn(4096).type_as(torch.ones(1).cuda()).requires_grad_()",
     "huge": "x = torch.randn(1 << 15, 1 << 15, device='cuda'); x = (x @ x).requires_grad_()",
 }
 HELPER = """
@@ -47,6 +55,7 @@ def suite(new_project):
     tests = [one_test(name, check=check) for name, check in CHECKS.items()]
     tests += [one_test(name, set_up=set_up) for name, set_up in SET_UPS.items()]
     tests += [one_test("wrong_shape", check="assert y.shape == (1,)"), one_test("typo", check="y.shpae")]
+    tests += [one_test("unittest_shape", check="unittest.TestCase().assertEqual(y.shape, (1,))")]
     project = new_project().copy("gate/backward").write("test_kernel.py", HEADER + HELPER + "\n".join(tests))
     outcome = project.run(TARGET)
     return {test["id"].partition("::test_")[2]: test for test in outcome.tests}, outcome.output
@@ -59,7 +68,7 @@ def test_it_reaches_its_later_launches(suite, name):
     assert test["outcome"] == "new" and "results were not checked" in test["notes"][-1]
 
 
-@pytest.mark.parametrize("name", ["wrong_shape", "typo"])
+@pytest.mark.parametrize("name", ["wrong_shape", "typo", "unittest_shape"])
 def test_a_real_error_still_fails(suite, name):
     assert not suite[0][name]["passed"]
 

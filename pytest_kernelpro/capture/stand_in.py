@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import sys
+import unittest
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
@@ -16,7 +17,7 @@ from pytest_kernelpro.capture import shortcuts, torch_adapter, triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.stand_in_cuda import answer_as, is_cuda, is_torch_itself
-from pytest_kernelpro.capture.unknown_values import UnknownFloat, UnknownInt, passing_truth
+from pytest_kernelpro.capture.unknown_values import UNITTEST_CHECKS, UnknownFloat, UnknownInt, passing_truth
 
 _MARK = "_kernelpro_on_gpu"
 _CUDA = torch.device("cuda", 0)
@@ -85,6 +86,8 @@ class StandInGpu(TorchFunctionMode):
         for name in ("assert_close", "assert_allclose"):
             self._let_through(torch.testing, name)
         self._let_through(math, "isclose")
+        for name in UNITTEST_CHECKS:
+            setattr(unittest.TestCase, name, self._lenient_method(getattr(unittest.TestCase, name)))
         when_imported("numpy", lambda: self._let_through(sys.modules["numpy"], "allclose", "array_equal"))
         when_imported("numpy.testing", lambda: self._let_through(sys.modules["numpy.testing"], *_NUMPY_CHECKS))
         self.__enter__()
@@ -145,6 +148,18 @@ class StandInGpu(TorchFunctionMode):
 
         return lenient
 
+    def _lenient_method(self, check: Callable[..., Any]) -> Callable[..., Any]:
+        """unittest's checks also take shapes and types, which are known."""
+
+        @functools.wraps(check)
+        def lenient(case: unittest.TestCase, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            unknown = any(isinstance(value, torch.Tensor | UnknownFloat | UnknownInt) for value in args[:2])
+            if not (self.values_unknown and unknown):
+                check(case, *args, **kwargs)
+
+        return lenient
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
@@ -154,6 +169,8 @@ class StandInGpu(TorchFunctionMode):
         if name == "__get__":
             return self._attribute(function, args[0], on_gpu)
         args, wanted = _move_to_cpu(function, name, args, kwargs)
+        if name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], torch.Tensor) and not self._in_backward:
+            on_gpu, wanted = _on_gpu(args[0]), _on_gpu(args[1])
         self.gpu_used |= on_gpu or bool(wanted)
         if self.refuse and (on_gpu or wanted):
             self.refuse()

@@ -28,7 +28,7 @@ def is_cuda(device: object) -> bool:
 
 
 class _Inert(ContextDecorator):
-    """A stream, an event or a device guard with no GPU behind it."""
+    """A stream, an event, a graph or a device guard with no GPU behind it."""
 
     cuda_stream = 0
 
@@ -42,6 +42,10 @@ class _Inert(ContextDecorator):
     def _nothing(self, *_: Any, **__: Any) -> None: ...
 
     synchronize = record = wait = wait_stream = wait_event = _nothing
+    capture_begin = capture_end = replay = reset = pool = _nothing
+
+    def query(self) -> bool:
+        return True
 
     def record_event(self, *_: Any) -> "_Inert":
         return self
@@ -76,6 +80,7 @@ def answer_as(target: str) -> None:
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=2048,
         warp_size=32,
+        L2_cache_size=gpu.l2_mib << 20,
     )
     constants: dict[str, object] = {
         **dict.fromkeys(_IDLE),
@@ -98,8 +103,10 @@ def answer_as(target: str) -> None:
     accelerator = {"is_available": True, "current_accelerator": torch.device("cuda"), "device_count": 1}
     for name, value in (accelerator | {"synchronize": None, "current_device_index": 0}).items():
         _answer(torch.accelerator, name, lambda *_, value=value, **__: value)
-    for name in ("Stream", "Event", "device"):
+    for name in ("Stream", "Event", "device", "CUDAGraph", "graph"):
         setattr(torch.cuda, name, type(name, (_Inert,), {}))
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        setattr(torch.cuda.nvtx, name, lambda *_, **__: 0)
     _keep_on_cpu()
 
 

@@ -30,6 +30,7 @@ class Compiled:
     signature: dict[str, Any] | None = None
     # For an autotuned kernel: what each of its configurations compiles to.
     alternatives: Callable[[], Iterator[bytes]] | None = None
+    ptx: str = ""
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,9 @@ def _compiled(kernel: Any) -> Compiled:
         shapes_only = {name: _without_memory(value) for name, value in kwargs.items()}
         alternatives = functools.partial(_alternatives, tuner, tuple(map(_without_memory, args)), shapes_only, arch)
     file = inspect.getfile(function) if function else ""
-    return Compiled(kernel.name, kernel.hash, arch, kernel.asm["cubin"], file, signature, alternatives)
+    return Compiled(
+        kernel.name, kernel.hash, arch, kernel.asm["cubin"], file, signature, alternatives, kernel.asm["ptx"]
+    )
 
 
 def _on_tuner_run(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -366,6 +369,10 @@ class _StandInDriver:
 
     def launcher_cls(self, *_: Any) -> Callable[..., None]:
         return lambda *_, **__: None
+
+    def get_empty_cache_for_benchmark(self) -> None: ...
+
+    def clear_cache(self, cache: None) -> None: ...
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         def run_once(launch: Callable[[], None], **_: Any) -> list[float]:

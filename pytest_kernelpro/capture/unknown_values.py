@@ -11,11 +11,15 @@ from typing import Any
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
+UNITTEST_CHECKS = [
+    f"assert{name}"
+    for name in ("True", "False", "Equal", "NotEqual", "AlmostEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+]
 
 
 @functools.lru_cache(maxsize=256)
 def _checks(file: str) -> dict[int, bool]:
-    """For each line of an `assert`, or of an `if` that raises: the truth value that lets it pass."""
+    """For each line of an `assert`, an `if` that raises or a unittest check: the truth value that lets it pass."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
@@ -25,7 +29,14 @@ def _checks(file: str) -> dict[int, bool]:
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and not node.orelse and _fails(node.body[-1])):
             truth = isinstance(node, ast.Assert) != _is_negated(node.test)
             passing |= dict.fromkeys(range(node.lineno, (node.test.end_lineno or node.lineno) + 1), truth)
+        elif isinstance(node, ast.Call) and node.args and getattr(node.func, "attr", "") in UNITTEST_CHECKS:
+            passing |= dict.fromkeys(range(node.lineno, (node.end_lineno or node.lineno) + 1), _unittest_truth(node))
     return passing
+
+
+def _unittest_truth(check: ast.Call) -> bool:
+    against_false = any(isinstance(value, ast.Constant) and value.value is False for value in check.args[:2])
+    return (against_false or getattr(check.func, "attr", "") == "assertFalse") == _is_negated(check.args[0])
 
 
 def _fails(statement: ast.stmt) -> bool:
