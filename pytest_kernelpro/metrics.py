@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pytest_kernelpro.model import Value
 
 # Traits are what the baseline stores: kinds of instruction, never counts. It leaves out those at these values.
+# An older baseline reads as the default of a trait that was added later, so no rule may block on `was` at that default.
 SASS_TRAITS: dict[str, Value] = {
     "tensor_cores": "none",
     "mma_sites": 0,
@@ -12,8 +13,13 @@ SASS_TRAITS: dict[str, Value] = {
     "load_bits": 0,
     "store_bits": 0,
     "async_copies": False,
+    "async_sites": 0,
+    "tile_copies": "none",
+    "wide_loops": 0,
+    "narrow_loops": 0,
     "serialised_mma": False,
     "spills": "none",
+    "helpers": "none",
     "fp64": False,
     "debug_build": False,
 }
@@ -23,6 +29,8 @@ CPU_TRAITS: dict[str, Value] = {
     "scalar_loops": 0,
     "scalar_reduction": False,
     "loop_calls": False,
+    "vector_loads": "none",
+    "float_bits": 0,
 }
 CALL_TRAITS: dict[str, Value] = {"launches": 0, "host_syncs": 0, "transfers": 0}
 

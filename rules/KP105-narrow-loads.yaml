@@ -11,16 +11,20 @@ fixes:
 example: |
   - def kernel(a_ptr, a_row: tl.int64, a_col: tl.int64, ...):
   + def kernel(a_ptr, a_row, a_col, ...):
-shows: "{load_bits}-bit loads"
-evidence: [loads]
+shows: "{load_bits}-bit loads{', and narrow ones' if load_bits == 128 and first(narrow_loops, 0) else ''}"
+evidence: [narrow_loop, loads]
 supersedes: [KP106, KP107, KP502]
 advice:
   when: 0 < load_bits <= 16 and first(launch_us, time_us) > 10 and first(narrow_loads, 1) > 0.2
   message: "{kernel} loads only {load_bits} bits at a time"
   gain: headroom
 regression:
-  when: 0 < 4 * now.load_bits <= was.load_bits
-  message: "{kernel} now loads {now.load_bits} bits at a time on {arch}"
+  when: >
+    0 < 4 * now.load_bits <= was.load_bits
+    or (now.wide_loops < was.wide_loops and now.narrow_loops > was.narrow_loops and now.load_bits == 128)
+  message: >
+    {'a loop of ' if now.load_bits == 128 else ''}{kernel} now loads
+    {'at most 32' if now.load_bits == 128 else now.load_bits} bits at a time on {arch}
 expect:
   name: wide-loads
   holds: load_bits in (0, 128)

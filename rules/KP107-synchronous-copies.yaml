@@ -11,16 +11,22 @@ fixes:
 example: |
   - kernel[grid](..., num_stages=1)
   + kernel[grid](..., num_stages=3)
-shows: "{'asynchronous copies' if async_copies else 'plain loads'}"
-evidence: [loads]
+shows: >
+  {'plain loads' if not async_copies
+  else 'copies that are awaited at once' if first(tile_copies, 'none') == 'awaited'
+  else 'plain loads for some tiles' if first(tile_copies, 'none') == 'partly' else 'asynchronous copies'}
+evidence: [late_tiles, loads]
 supersedes: [KP502]
 advice:
   when: origin != 'library' and newest_mma and not async_copies and bottleneck != 'unknown'
   message: "{kernel} does not overlap its loads with its products"
   gain: headroom
 regression:
-  when: was.async_copies and not now.async_copies
-  message: "{kernel} no longer copies tiles asynchronously on {arch}"
+  when: >
+    (was.async_copies and not now.async_copies)
+    or (was.tile_copies == 'ahead' and (
+      now.tile_copies == 'awaited' or (now.tile_copies == 'partly' and now.async_sites < was.async_sites)))
+  message: "{kernel} no longer copies {'all ' if now.async_copies else ''}tiles asynchronously on {arch}"
 expect:
   name: async-copies
   holds: async_copies

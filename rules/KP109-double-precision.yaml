@@ -3,13 +3,14 @@ name: double-precision
 severity: high
 cause: >
   Arithmetic runs on the FP64 pipe: at half the fp32 rate on data-centre GPUs, a sixty-fourth on others, and with no
-  fast exp, log or divide. In C++ one literal without an f is enough.
+  fast exp, log or divide. On a CPU each vector holds half as many values. In C and C++
+  one literal without an f is enough.
 fixes:
   - compute in fp32; write 0.5f rather than 0.5, and expf rather than exp
 example: |
   - y[i] = 0.5 * x[i] + 0.1;
   + y[i] = 0.5f * x[i] + 0.1f;
-shows: "{'FP64 arithmetic' if fp64 else 'no FP64'}"
+shows: "{'FP64 arithmetic' if first(fp64, float_bits == 64) else 'no FP64'}"
 evidence: [fp64]
 supersedes: [KP505]
 advice:
@@ -17,8 +18,8 @@ advice:
   message: "{kernel} computes in FP64 on {input_bits}-bit inputs"
   gain: headroom
 regression:
-  when: now.fp64 and not was.fp64
+  when: first(now.fp64 and not was.fp64, now.float_bits == 64 and was.float_bits == 32)
   message: "{kernel} now computes in FP64 on {arch}"
 expect:
   name: no-fp64
-  holds: not fp64
+  holds: not first(fp64, float_bits == 64)

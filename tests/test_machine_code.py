@@ -76,10 +76,10 @@ def test_cpu_loops(arch, bits):
     def traits(build):
         return list(read(f"{build}.{arch}").traits.values())
 
-    assert traits("vector") == [bits, 2, 0, False, False]
+    assert traits("vector") == [bits, 2, 0, False, False, "whole", 32]
     # For AArch64 this compiler leaves the whole sum scalar, rather than adding up the lanes of a vector product.
-    assert traits("ordered") == [bits, 1, 1, arch == "x86_64", False]
-    assert traits("scalar") == [0, 0, 2, False, False]
+    assert traits("ordered") == [bits, 1, 1, arch == "x86_64", False, "whole", 32]
+    assert traits("scalar") == [0, 0, 2, False, False, "none", 32]
 
 
 def test_output_that_is_cut_short_is_not_a_reading():

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import Sighting
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code import elf, names, reader
+from pytest_kernelpro.machine_code import elf, names, ptx, reader
 from pytest_kernelpro.metrics import default_traits, is_gpu
 from pytest_kernelpro.model import Evidence, Kernel, Reading
 
@@ -134,7 +134,7 @@ class Inspector:
         except NotChecked as gap:
             return str(gap)
         evidence = {
-            topic: Evidence(seen.text, self._project.localise(seen.location, sighting.file))
+            topic: Evidence(seen.text, self._project.localise(ptx.true_location(seen, sighting.ptx), sighting.file))
             for topic, seen in reading.evidence.items()
         }
         return dataclasses.replace(reading, evidence=evidence)

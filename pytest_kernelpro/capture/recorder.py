@@ -28,6 +28,7 @@ class Sighting:
     from_project: bool = True
     signature: dict[str, Any] | None = None
     alternatives: Callable[[], Iterator[bytes]] | None = None
+    ptx: str = ""
 
 
 @dataclass
@@ -162,6 +163,7 @@ class Recorder(triton_adapter.Listener):
                 own,
                 kernel.signature,
                 kernel.alternatives,
+                kernel.ptx,
             )
             self._just_launched = kernel.name
 

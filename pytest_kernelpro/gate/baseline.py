@@ -14,6 +14,8 @@ from pytest_kernelpro.settings import spelt_as_target
 from pytest_kernelpro.storage import locked, remove_drafts, write_atomically
 
 FORMAT = 1
+# In the toolchain of CPU code: which functions of a built file were listed. The first release wrote none.
+READER, READER_VERSION = "reader", "2"
 MAX_BYTES, MAX_DEPTH = 64 << 20, 64
 _REMEDY = "Restore it from version control, or delete it and record it again with --kernelpro-update"
 
@@ -119,7 +121,7 @@ def _typed(value: Any, kind: type, place: str) -> Any:
 def _parse_traits(data: Any, defaults: Mapping[str, Value], place: str) -> dict[str, Value]:
     given = {name: value for name, value in _typed(data, dict, place).items() if name != "signature"}
     if unknown := sorted(given.keys() - defaults.keys()):
-        raise ValueError(f"at '{place}': unknown trait '{unknown[0]}'")
+        raise ValueError(f"at '{place}': unknown trait '{unknown[0]}'; if a later release wrote it, upgrade")
     return {name: _typed(given.get(name, value), type(value), f"{place} > {name}") for name, value in defaults.items()}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_kernelpro.diagnose.rulebook import NOT_REACHED, Rulebook, Subject
-from pytest_kernelpro.gate.baseline import Entry, Form, Recorded
+from pytest_kernelpro.gate.baseline import READER, Entry, Form, Recorded
 from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
 
 
@@ -51,13 +51,16 @@ class Gate:
                 self._compare_kernel(recorded, current[now], result)
                 if now != name:
                     result.notes.append(f"{now} was compared with {name}, which it seems to replace")
-            elif name in gone and not _is_incidental(recorded.origin, recorded.forms[0].traits):
+            elif name in gone and not all(_is_incidental(recorded.origin, form.traits) for form in recorded.forms):
                 message = f"{name} is in the baseline for {self.arch}, but the test no longer runs it"
                 result.findings.append(self.rules.failure(NOT_REACHED, message, kind="regression", subject=name))
         for name in new:
             first = current[name][0]
             if name not in successors.values():
-                where = result.notes if first.origin == "library" else result.gaps
+                # The first reader passed over templates and ifuncs, which must not make an old baseline incomplete.
+                unseen_before = first.origin == "cpu" and READER not in baseline.toolchain
+                minor = first.origin == "library" or unseen_before or _is_incidental(first.origin, first.reading.traits)
+                where = result.notes if minor else result.gaps
                 where.append(f"{name} is not in the baseline for {self.arch}; add it with --kernelpro-update")
         self._compare_calls(baseline, calls, result)
         if changes := _toolchain_changes(baseline.toolchain, toolchain):
@@ -139,7 +142,12 @@ class Gate:
 
 
 def _is_incidental(origin: str, traits: dict[str, Value]) -> bool:
-    """Library kernels come and go with harmless edits; only their matrix work has to stay."""
+    """Library kernels come and go with harmless edits; only their matrix work has to stay.
+
+    So do a built file's functions that have no loop.
+    """
+    if origin == "cpu":
+        return not (traits.get("vector_loops") or traits.get("scalar_loops"))
     return origin == "library" and traits.get("tensor_cores") == "none"
 
 

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code.listing import ControlFlow, Instruction, evidence_of, instruction_mix
-from pytest_kernelpro.machine_code.objdump import CALLS, Function
-from pytest_kernelpro.model import Reading, Value
+from pytest_kernelpro.machine_code.listing import ControlFlow, Instruction, evidence_of, instruction_mix, source_loops
+from pytest_kernelpro.machine_code.names import qualified_name
+from pytest_kernelpro.machine_code.objdump import CALLS, Function, callee
+from pytest_kernelpro.model import Evidence, Reading, Value
 
 _X86_FLOAT = r"v?(add|sub|mul|div|min|max|sqrt|rcp\d*|rsqrt\d*|round|fn?m(add|sub)\d*|cmp\w*|u?comi|dp\w*)"
 _X86_PACKED = re.compile(rf"{_X86_FLOAT}p[sdh]$|v?p(add|sub|mul|madd|min|max|sad|dp|avg|abs|s[lr][la]|cmp)\w*$")
@@ -18,6 +19,9 @@ _ARM_FLOAT = re.compile(
 )
 _ARM_INTEGER = re.compile(r"[su]?(q?add|q?sub|mul|ml[as]|min|max|dot|ab[ad]|adalp)[lw]?2?$")
 _ARM_SUM = re.compile(r"f(add|sub|n?madd|n?msub|m(in|ax)(nm)?)$")
+_DOUBLE = re.compile(rf"{_X86_FLOAT}[ps]d |f\w+ (d\d+|[vz]\d+\.2?d),")
+_SINGLE = re.compile(rf"{_X86_FLOAT}[ps]s |f\w+ (s\d+|[vz]\d+\.[24]?s),")
+_LANE_LOAD = re.compile(r"v?(insertps|pinsr[bwdq]|movhp[sd]) (\$\w+,)?[-\w]*\(|vp?gather|ld1 \{.*\}\[")
 _HARMLESS_CALL = re.compile(r"GOMP_|__kmpc|omp_get|mem(cpy|set|move)|_ZGV|Sleef_\w+[fd](4|8|16)_")
 
 
@@ -36,7 +40,7 @@ class _Loop:
 
     @property
     def lines(self) -> set[object]:
-        return {instruction.location for instruction in self.body if instruction.location}
+        return {instruction.site for instruction in self.body if instruction.site}
 
 
 def read_cpu(functions: dict[str, Function], symbol: str, arch: str) -> Reading:
@@ -57,22 +61,35 @@ def read_cpu(functions: dict[str, Function], symbol: str, arch: str) -> Reading:
     lane_sums = [instruction for loop in scalar for instruction in loop.lane_sums]
     calls = [instruction for loop in scalar for instruction in loop.calls]
     widest = max(vector, key=lambda loop: (loop.bits, len(loop.packed)), default=None)
+    lane_loads = _matching(vector, _LANE_LOAD)
+    # Beside vector loops, a scalar one in double precision only adds up a few partial results.
+    doubles, singles = (_matching(vector or scalar, pattern) for pattern in (_DOUBLE, _SINGLE))
     traits: dict[str, Value] = {
         "vector_bits": widest.bits if widest else 0,
-        "vector_loops": _source_loops(vector),
-        "scalar_loops": _source_loops(scalar),
+        "vector_loops": source_loops(loop.body for loop in vector),
+        "scalar_loops": source_loops(loop.body for loop in scalar),
         "scalar_reduction": bool(lane_sums),
         "loop_calls": bool(calls),
+        "vector_loads": "lanes" if lane_loads else "whole" if vector else "none",
+        "float_bits": 64 if doubles else 32 if singles else 0,
     }
     busiest = max(scalar, key=lambda loop: len(loop.scalar), default=None)
     found = {
         "vector_loop": (widest.packed or widest.body) if widest else [],
         "scalar_loop": (busiest.scalar or busiest.body) if busiest else [],
         "scalar_reduction": lane_sums,
-        "loop_calls": calls,
+        "lane_loads": lane_loads,
+        "fp64": doubles,
     }
     evidence = {topic: evidence_of(seen, "in the hot loop") for topic, seen in found.items() if seen}
+    if calls:
+        name = qualified_name(callee(calls[0])) or "a function"
+        evidence["loop_calls"] = Evidence(f"it calls {name}", calls[0].location)
     return Reading(traits, evidence, instruction_mix(instructions))
+
+
+def _matching(loops: list[_Loop], pattern: re.Pattern[str]) -> list[Instruction]:
+    return [i for loop in loops for i in loop.body if pattern.match(f"{i.opcode} {i.operands}")]
 
 
 def _parts_of(functions: dict[str, Function], symbol: str) -> list[str]:
@@ -80,16 +97,7 @@ def _parts_of(functions: dict[str, Function], symbol: str) -> list[str]:
     parts = [name for name in functions if name == symbol or (name.startswith(f"{symbol}.") and ".cold" not in name)]
     for name in parts:  # grows as it is walked
         parts += sorted(other for other in functions[name].references if other in functions and other not in parts)
-    return [name for name in parts if ".cold" not in name]
-
-
-def _source_loops(loops: list[_Loop]) -> int:
-    """Loops that share a source line are copies of one. With no line table, each counts."""
-    groups: list[set[object]] = []
-    for loop in loops:
-        merged = loop.lines.union(*(group for group in groups if group & loop.lines))
-        groups = [*(group for group in groups if not group & merged), merged]
-    return len(groups)
+    return [name for name in parts if ".cold" not in name and functions[name].listing]
 
 
 def _describe(flow: ControlFlow, blocks: set[int], arch: str) -> _Loop:

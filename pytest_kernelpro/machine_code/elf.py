@@ -14,6 +14,7 @@ from typing import Any
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.machine_code import names
 
 _CUDA_ENTRY = 0x10
 _LIBRARY_BYTES = 512 << 10
@@ -24,6 +25,10 @@ _COMPILER_STAMPS = {
     "clang": rb"clang version (\d[\d.]*)",
     "nvcc": rb"Cuda compilation tools, release [\d.]+, V(\d[\d.]*)",
 }
+# The second is an ifunc, such as a function with target_clones.
+_FUNCTION_TYPES = ("STT_FUNC", "STT_LOOS")
+# The version and encodings that every linker writes: a count, then pairs of 32-bit offsets.
+_UNWIND_INDEX = bytes((1, 0x1B, 0x03, 0x3B))
 _CPU_ARCHES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 
 
@@ -84,12 +89,12 @@ def cubin_functions(cubin: bytes) -> dict[str, tuple[int, bool]]:
         table = elf.get_section_by_name(".symtab")
         if table is None:
             return {}
-        rows, names = table.data(), table.stringtable.data()
+        rows, strings = table.data(), table.stringtable.data()
     functions = {}
     # Library cubins hold many thousands of symbols, which pyelftools would take seconds to build one by one.
     for index, (name_at, info, other, section, _, _) in enumerate(struct.iter_unpack("<IBBHQQ", rows)):
         if info & 0xF == 2 and section:
-            name = names[name_at : names.index(b"\0", name_at)].decode()
+            name = strings[name_at : strings.index(b"\0", name_at)].decode()
             if not name.startswith("$"):
                 functions[name] = index, bool(other & _CUDA_ENTRY)
     return functions
@@ -109,19 +114,53 @@ def open_built_file(path: Path) -> BuiltFile:
             return BuiltFile(is_cuda=True, cubins=_extract_cubins(fatbins[0]))
         if elf["e_machine"] not in _CPU_ARCHES:
             raise NotChecked(f"{path} is built for {elf['e_machine']}; only x86-64 and AArch64 can be read")
-        table = elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")
-        symbols = [
-            symbol
-            for symbol in (table.iter_symbols() if table else ())
-            if symbol["st_info"]["type"] == "STT_FUNC" and symbol["st_size"] and symbol["st_shndx"] != "SHN_UNDEF"
-        ]
+        symbols = _cpu_symbols(elf)
         exported = [s for s in symbols if s["st_info"]["bind"] == "STB_GLOBAL" and s.name not in ("_init", "_fini")]
+        exported += _instantiations(elf, symbols)
         return BuiltFile(
             is_cuda=False,
             cpu_arch=_CPU_ARCHES[elf["e_machine"]],
             exported=tuple(symbol.name for symbol in exported),
             functions=tuple(symbol.name for symbol in symbols if "." not in symbol.name),
         )
+
+
+def _cpu_symbols(elf: Any) -> list[Any]:
+    table = elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")
+    return [
+        symbol
+        for symbol in (table.iter_symbols() if table else ())
+        if symbol["st_info"]["type"] in _FUNCTION_TYPES and symbol["st_size"] and symbol["st_shndx"] != "SHN_UNDEF"
+    ]
+
+
+def _instantiations(elf: Any, symbols: list[Any]) -> list[Any]:
+    """Templates that were instantiated for other files. Those that this file calls are read with their callers."""
+    weak = [s for s in symbols if s["st_info"]["bind"] == "STB_WEAK" and _is_users_template(s.name)]
+    used: set[str] = set()
+    for section in elf.iter_sections("SHT_RELA") if weak else ():
+        table = elf.get_section(section["sh_link"])
+        indices = {info >> 32 for _, info, _ in struct.iter_unpack("<QQq", section.data())} - {0}
+        used.update(table.get_symbol(index).name for index in indices)
+    return [symbol for symbol in weak if symbol.name not in used]
+
+
+def _is_users_template(symbol: str) -> bool:
+    is_template = "." not in symbol and "<" in names.demangle(symbol).partition("(")[0]
+    return is_template and not names.qualified_name(symbol).startswith(("std::", "__"))
+
+
+def cpu_layout(data: bytes) -> tuple[frozenset[int], list[list[str]]]:
+    """What objdump does not print: where a stripped file's functions start, and which names share one function."""
+    with _opened(data, "a built file") as elf:
+        places: dict[tuple[int, int], list[str]] = {}
+        for symbol in _cpu_symbols(elf):
+            places.setdefault((symbol["st_shndx"], symbol["st_value"]), []).append(symbol.name)
+        starts: frozenset[int] = frozenset()
+        index = None if elf.get_section_by_name(".symtab") else elf.get_section_by_name(".eh_frame_hdr")
+        if index and (table := index.data()).startswith(_UNWIND_INDEX):
+            starts = frozenset(index["sh_addr"] + offset for offset, _ in struct.iter_unpack("<ii", table[12:]))
+        return starts, [group for group in places.values() if len(group) > 1]
 
 
 def _extract_cubins(fatbins: bytes) -> tuple[bytes, ...]:

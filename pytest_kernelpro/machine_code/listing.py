@@ -21,6 +21,10 @@ class Instruction:
     # Positions in the listing that it can jump to.
     targets: tuple[int, ...] = ()
     falls_through: bool = True
+    # `location`, then the calls that it was inlined through. It tells two uses of one helper apart.
+    site: tuple[Location, ...] = ()
+    # The predicate that it runs under, in SASS.
+    guard: str = ""
 
     @cached_property
     def stem(self) -> str:
@@ -29,6 +33,21 @@ class Instruction:
 
 def is_users_file(path: str) -> bool:
     return not _NOT_THE_USERS.search(path)
+
+
+def users_places(chain: Sequence[Location]) -> tuple[Location, ...]:
+    """Of a line and the calls that it was inlined through, those that the user can open."""
+    return tuple([place for place in chain if is_users_file(place.path)] or chain[-1:])
+
+
+def source_loops(loops: Iterable[Iterable[Instruction]]) -> int:
+    """Loops that share a source line are copies of one. With no line table, each counts."""
+    groups: list[set[tuple[Location, ...]]] = []
+    for loop in loops:
+        sites = {instruction.site for instruction in loop if instruction.site}
+        merged = sites.union(*(group for group in groups if group & sites))
+        groups = [*(group for group in groups if not group & merged), merged]
+    return len(groups)
 
 
 def evidence_of(instructions: Sequence[Instruction], where: str = "") -> Evidence:
@@ -92,8 +111,8 @@ class ControlFlow:
                 arms.append(block)
         return arms
 
-    def reachable_without(self, avoided: set[int]) -> set[int]:
-        reached, waiting = set(), [self.entry]
+    def reachable_without(self, avoided: set[int], start: int | None = None) -> set[int]:
+        reached, waiting = set(), [self.entry if start is None else start]
         while waiting:
             block = waiting.pop()
             if block not in reached and block not in avoided:

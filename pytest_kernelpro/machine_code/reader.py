@@ -15,7 +15,7 @@ from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.machine_code import objdump
 from pytest_kernelpro.machine_code.cpu_traits import read_cpu
-from pytest_kernelpro.machine_code.elf import cubin_functions
+from pytest_kernelpro.machine_code.elf import cpu_layout, cubin_functions
 from pytest_kernelpro.machine_code.sass_traits import read_sass
 from pytest_kernelpro.model import Reading
 from pytest_kernelpro.storage import cache_folder, write_atomically
@@ -66,13 +66,18 @@ def read_cubin(cubin: bytes, symbol: str, *, tiled: bool = False) -> Reading:
 def disassemble_cpu(path: Path, arch: str) -> str:
     native = "objdump" if arch == platform.machine() else f"{arch}-linux-gnu-objdump"
     if not tools.find(native) and tools.find("llvm-objdump"):
-        return tools.run("llvm-objdump", "-d", "-l", "--no-show-raw-insn", path)
-    return tools.run(native, "-d", "-l", "--inlines", "--no-show-raw-insn", path)
+        return tools.run("llvm-objdump", "-d", "-r", "-l", "--no-show-raw-insn", path)
+    return tools.run(native, "-d", "-r", "-l", "--inlines", "--no-show-raw-insn", path)
 
 
 @functools.lru_cache(maxsize=4)
 def _cpu_functions(path: Path, arch: str, _content: bytes) -> dict[str, objdump.Function]:
-    return objdump.parse(disassemble_cpu(path, arch))
+    starts, aliases = cpu_layout(path.read_bytes())
+    functions = objdump.parse(disassemble_cpu(path, arch), starts)
+    for group in aliases:
+        if printed := next((name for name in group if name in functions), None):
+            functions |= {name: objdump.Function(references={printed}) for name in group if name not in functions}
+    return functions
 
 
 def read_cpu_function(path: Path, symbol: str, arch: str) -> Reading:

@@ -1,10 +1,13 @@
 """Parsing nvdisasm's output, and setting a kernel's cold paths aside."""
 
 import re
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code.listing import ControlFlow, Instruction, is_users_file
+from pytest_kernelpro.machine_code.listing import ControlFlow, Instruction, users_places
 from pytest_kernelpro.model import Location
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
@@ -25,25 +28,40 @@ class HotCode:
     loops: list[list[Instruction]]
     loop_levels: list[list[Instruction]]
     outside_loops: list[Instruction]
+    # The device functions that loops call. They are among the code outside loops too.
+    called_in_loops: list[Instruction]
+    flow: ControlFlow
+
+    @cached_property
+    def _block_of(self) -> dict[Instruction, int]:
+        return {instruction: start for start, block in self.flow.blocks.items() for instruction in block}
+
+    def can_skip(self, others: Sequence[Instruction], instruction: Instruction) -> bool:
+        """Whether a thread can run the instruction, and finish with none of the others."""
+        avoided = {self._block_of[other] for other in others if other.guard in ("", instruction.guard)}
+        start = self._block_of[instruction]
+        return start in self.flow.reachable_without(avoided) and any(
+            self.flow.blocks[block][-1].stem == "EXIT" for block in self.flow.reachable_without(avoided, start)
+        )
 
 
 def parse(text: str) -> tuple[list[Instruction], dict[str, int]]:
     """Every instruction of the listing, and the position that each label names."""
-    rows: list[tuple[bool, str, str, Location | None]] = []
+    rows: list[tuple[str, str, str, tuple[Location, ...]]] = []
     labels: dict[str, int] = {}
     inlined: list[Location] = []
-    location = None
+    site: tuple[Location, ...] = ()
     for line in text.splitlines():
         if match := _INSTRUCTION.match(line):
             if inlined:  # innermost first
-                location = next((place for place in inlined if is_users_file(place.path)), inlined[-1])
+                site = users_places(inlined)
                 inlined = []
-            rows.append((bool(match[1]), match[2], match[3].strip(), location))
+            rows.append(((match[1] or "").strip(), match[2], match[3].strip(), site))
         elif match := _SOURCE.match(line):
             inlined.append(Location(match[1], int(match[2])))
         elif match := _LABEL.match(line):
             labels[match[1]] = len(rows)
-            location = None if match[1].startswith(".text.") else location
+            site = () if match[1].startswith(".text.") else site
     return [_link(*row, labels) for row in rows], labels
 
 
@@ -53,18 +71,20 @@ def from_entry(text: str, symbol: str) -> list[Instruction]:
     return listing[labels.get(symbol, len(listing)) :]
 
 
-def _link(guarded: bool, opcode: str, operands: str, location: Location | None, labels: dict[str, int]) -> Instruction:
-    stem = opcode.partition(".")[0]
+def _link(guard: str, opcode: str, operands: str, site: tuple[Location, ...], labels: dict[str, int]) -> Instruction:
+    stem, location = opcode.partition(".")[0], site[0] if site else None
     if stem not in (*_BRANCHES, "CALL", "EXIT", "RET", "BPT"):
-        return Instruction(opcode, operands, location)
+        return Instruction(opcode, operands, location, site=site, guard=guard)
     names = [quoted or bare for quoted, bare in _TARGET.findall(operands)]
-    if stem == "RET" or (stem == "CALL" and guarded and _SLOW_PATH_CALL.search(operands)):
+    if stem == "RET" or (stem == "CALL" and guard and _SLOW_PATH_CALL.search(operands)):
         names = []
     # ptxas also uses CALL for a jump that is too long for BRA.
     returns = stem == "CALL" and ".L_x_" not in operands
-    conditional = guarded or ".DIV" in opcode or bool(re.match(r"!?U?P\d", operands))
+    conditional = bool(guard) or ".DIV" in opcode or bool(re.match(r"!?U?P\d", operands))
     targets = tuple(labels[name] for name in names if name in labels)
-    return Instruction(opcode, operands, location, targets, falls_through=returns or conditional)
+    if stem == "EXIT":  # a jump to beyond the end, so that an early return ends its block
+        targets = (sys.maxsize,)
+    return Instruction(opcode, operands, location, targets, returns or conditional, site, guard)
 
 
 def hot_code(text: str, symbol: str) -> HotCode:
@@ -85,7 +105,10 @@ def hot_code(text: str, symbol: str) -> HotCode:
             loops.append(flow.instructions(body & hot))
             levels.append(flow.instructions(body & hot - looped))
             looped |= body
-    return HotCode(instructions, loops, levels, flow.instructions(hot - looped))
+    calls = [i for i in flow.instructions(looped & hot) if i.stem == "CALL" and ".L_x_" not in i.operands]
+    callees = {target for call in calls for target in call.targets if target in hot}
+    called = hot.intersection(block for callee in callees for block in flow.dominated_by(callee))
+    return HotCode(instructions, loops, levels, flow.instructions(hot - looped), flow.instructions(called), flow)
 
 
 def _is_slow_path(flow: ControlFlow, arm: int) -> bool:

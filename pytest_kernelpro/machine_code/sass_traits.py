@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from pytest_kernelpro.machine_code.listing import Instruction, evidence_of, instruction_mix
+from pytest_kernelpro.machine_code.listing import Instruction, evidence_of, instruction_mix, source_loops
 from pytest_kernelpro.machine_code.sass import HotCode, hot_code
 from pytest_kernelpro.model import Evidence, Reading, Value
 
@@ -13,6 +13,7 @@ _BULK = ("UTMALDG", "UBLKCP", "UTMASTG")
 _LOADS = ("LDG", "LD", "LDGSTS", "UTMALDG", "UBLKCP")
 _STORES = ("STG", "ST", "UTMASTG")
 _ASYNC_COPIES = ("LDGSTS", "UTMALDG", "UBLKCP")
+_FP64 = ("DADD", "DMUL", "DFMA")
 _MULTIPLY_ADDS = ("FFMA", "FFMA2", "HFMA2", "DFMA")
 _REGISTER = re.compile(r"[-|~]*R(\d+)")
 # Share of the main loop's instructions that touch local memory.
@@ -33,10 +34,14 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
     # A matrix kernel is fed by its own loop, or by a producer warp's. Its prologue and epilogue are small.
     producers = [level for level in code.loop_levels if mma and _among(level, _BULK) and _among(level, _LOADS)]
     load_regions = producers or [loop for loop in mma_loops if _among(loop, _LOADS)] or _regions(code)
-    load_bits, loads = _access_width(load_regions, _LOADS, tiled)
-    store_bits, stores = _access_width(_regions(code), _STORES, tiled)
+    load_bits, loads = _access_width(code, load_regions, _LOADS, tiled, _side_loads(mma_loops) if tiled else set())
+    store_bits, stores = _access_width(code, _regions(code), _STORES, tiled, set())
+    # Tiled code's loops are covered by its widths.
+    wide_loops, narrow_loops = ([], []) if tiled else _loads_by_loop(code)
+    tile_copies, late_tiles = _tile_copies(code)
     spills = _among(main, ("LDL", "STL"))
-    fp64 = _among(code.instructions, ("DADD", "DMUL", "DFMA"))
+    helper_spills = _among(code.called_in_loops, ("LDL", "STL"))
+    fp64 = _fp64(code)
     self_moves = [i for i in _among(code.instructions, ("MOV",)) if re.fullmatch(r"(R\d+), \1", i.operands)]
     serialised = _serialised_wgmma(code)
 
@@ -47,8 +52,13 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "load_bits": load_bits,
         "store_bits": store_bits,
         "async_copies": bool(_among(code.instructions, _ASYNC_COPIES)),
+        "async_sites": len({i.site for level in mma_loops for i in _among(level, _ASYNC_COPIES) if i.site}),
+        "tile_copies": tile_copies,
+        "wide_loops": source_loops(wide_loops),
+        "narrow_loops": source_loops(narrow_loops),
         "serialised_mma": bool(serialised),
         "spills": next((name for share, name in _SPILL_LEVELS if len(spills) > share * len(main)), "none"),
+        "helpers": "none" if tiled or not code.loops else "spilling" if helper_spills else "in registers",
         "fp64": bool(fp64),
         # Only an unoptimised build leaves moves of a register to itself.
         "debug_build": len(self_moves) >= 2,
@@ -57,9 +67,12 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "tensor_cores": (_having(main, _MMA) or mma, where if mma_loops else ""),
         "scalar_dot": (dot_instructions, ""),
         "loads": (loads, ""),
+        "narrow_loop": (max(narrow_loops, key=len, default=[]) if load_bits == 128 else [], "in one loop"),
+        "late_tiles": (late_tiles, "in the main loop"),
         "stores": (stores, ""),
         "serialised_mma": (serialised, "with a wait after each"),
         "spills": (spills, where),
+        "helper_spills": (helper_spills, "in a function that the loop calls"),
         "fp64": (fp64, ""),
         "debug_build": (self_moves, "of a register to itself"),
     }
@@ -106,7 +119,11 @@ def _regions(code: HotCode) -> list[list[Instruction]]:
 
 
 def _access_width(
-    regions: Sequence[Sequence[Instruction]], stems: tuple[str, ...], tiled: bool
+    code: HotCode,
+    regions: Sequence[Sequence[Instruction]],
+    stems: tuple[str, ...],
+    tiled: bool,
+    ignored: set[Instruction],
 ) -> tuple[int, list[Instruction]]:
     """The narrowest width at which a real share of the data moves. Lone scalar accesses do not count."""
     best: list[list[Instruction]] = []
@@ -115,18 +132,73 @@ def _access_width(
         accesses = _among(region, stems)
         groups = defaultdict(list)
         for access in accesses:
-            groups[_bits(access), access.location].append(access)
+            if access not in ignored:
+                groups[_bits(access), access.location].append(access)
         heavy = [group for group in groups.values() if len(group) >= 4 and _bytes(group) * 5 >= _bytes(accesses)]
         if groups:
-            streams += heavy
             widest = max(groups.values(), key=lambda group: (_bits(group[0]), len(group)))
-            best.append(min([widest, *heavy], key=lambda group: _bits(group[0])))
+            # One narrow access for each wide one fetches that vector's scale, not a stream of its own.
+            heavy = [group for group in heavy if _bits(group[0]) == _bits(widest[0]) or len(group) > len(widest)]
+            streams += heavy
+            # Beside wide accesses, narrow ones on another branch are a tail, or the path for unaligned data.
+            beside = [g for g in heavy if _bits(g[0]) < _bits(widest[0]) and (tiled or not code.can_skip(g, widest[0]))]
+            best.append(min([widest, *beside], key=lambda group: _bits(group[0])))
     if not best:
         return 0, []
     chosen = max(best, key=lambda group: _bits(group[0]))
     if tiled:
         chosen = min([chosen, *streams], key=lambda group: _bits(group[0]))
     return _bits(chosen[0]), chosen
+
+
+def _staged_loads(level: Sequence[Instruction]) -> list[Instruction]:
+    """Plain loads of tiles, which go on to shared memory."""
+    loads = _among(level, ("LDG", "LD"))
+    return loads if 2 * _bytes(_among(level, ("STS", "STSM"))) >= _bytes(loads) >= 16 else []
+
+
+def _side_loads(mma_loops: list[list[Instruction]]) -> set[Instruction]:
+    """A bias, a scale or a mask for a product's result. Many threads read the same few values, and few each."""
+    fed = [level for level in mma_loops if _among(level, _ASYNC_COPIES) and not _staged_loads(level)]
+    return {load for level in fed for load in _among(level, ("LDG", "LD"))}
+
+
+def _tile_copies(code: HotCode) -> tuple[str, list[Instruction]]:
+    """Whether a product's own loop copies its tiles "ahead" of their use, and else the loads that it waits for."""
+    verdict = "none"
+    for loop, level in zip(code.loops, code.loop_levels, strict=True):
+        copies = _among(level, _ASYNC_COPIES)
+        if copies and 0 < len(_having(level, _MMA)) == len(_having(loop, _MMA)):
+            # A barrier that is set up anew on each pass cannot carry a copy over to the next.
+            if _among(copies, _BULK) and any(i.opcode.startswith("SYNCS.EXCH") for i in level):
+                return "awaited", copies
+            if staged := _staged_loads(level):
+                return "partly", staged
+            verdict = "ahead"
+    return verdict, []
+
+
+def _loads_by_loop(code: HotCode) -> tuple[list[list[Instruction]], list[list[Instruction]]]:
+    """The loops that load 128 bits at a time, and those that load 32 at most.
+
+    Only a line table tells a loop from the copies that unrolling makes of it.
+    """
+    loops = [loads for level in code.loop_levels if (loads := [i for i in _among(level, _LOADS) if i.site])]
+    wide = [loads for loads in loops if max(map(_bits, loads)) == 128]
+    return wide, [loads for loads in loops if max(map(_bits, loads)) <= 32]
+
+
+def _fp64(code: HotCode) -> list[Instruction]:
+    """FP64 arithmetic, except on a value or two beside many that are loaded, such as a row's variance."""
+    has_loop = any(_among(level, _LOADS) for level in code.loop_levels)
+    for region in (*code.loop_levels, code.outside_loops):
+        if arithmetic := _among(region, _FP64):
+            opcodes = [i.opcode for i in _among(region, ("F2F",))]
+            values = max(sum(o.startswith("F2F.F64") for o in opcodes), sum(o.endswith(".F64") for o in opcodes))
+            is_rare = (has_loop and region is code.outside_loops) or _bytes(_among(region, _LOADS)) >= 32 * values
+            if not (is_rare and values in (1, 2) and len(arithmetic) <= 16):
+                return _among(code.instructions, _FP64)
+    return []
 
 
 def _scalar_dot(code: HotCode) -> tuple[str, list[Instruction]]:

@@ -10,7 +10,7 @@ import torch
 from pytest_kernelpro.capture import triton_adapter
 from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.gate.baseline import Entry, Recorded, entry_of
+from pytest_kernelpro.gate.baseline import READER, READER_VERSION, Entry, Recorded, entry_of
 from pytest_kernelpro.gate.compare import Gate, GateResult
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
@@ -162,6 +162,7 @@ class Check:
     def _toolchain(self, arch: str) -> dict[str, str]:
         origins = {kernel.origin for kernel in self.inspection.kernels if kernel.arch == arch}
         versions = {"torch": torch.__version__.partition("+")[0]} | self.inspection.compilers
+        versions |= {READER: READER_VERSION} if "cpu" in origins else {}
         return versions | (
             {"triton": triton_adapter.version()} if is_gpu(arch) and origins & {"triton", "inductor"} else {}
         )
