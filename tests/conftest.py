@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import forked_pytest
 import pytest
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+TIMEOUT_S = 900
 
 
 @cache
@@ -59,6 +61,7 @@ class Project:
             if not name.startswith(("ANTHROPIC_", "GITHUB_", "PYTEST_"))
         }
         self.env |= {"OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+        self._usual_env = dict(self.env)
         self.configure()
 
     def configure(self, settings=""):
@@ -84,7 +87,7 @@ class Project:
         return self
 
     def command(self, *arguments):
-        return subprocess.run(arguments, cwd=self.root, env=self.env, capture_output=True, text=True, timeout=900)
+        return subprocess.run(arguments, cwd=self.root, env=self.env, capture_output=True, text=True, timeout=TIMEOUT_S)
 
     def pytest_command(self, *flags):
         # A patched file can keep its size and its second, which is all that a .pyc checks.
@@ -95,9 +98,15 @@ class Project:
     def run(self, *flags):
         results = self.root / "reports/kernelpro/results.json"
         results.unlink(missing_ok=True)
-        done = self.command(*self.pytest_command(*flags))
+        command = self.pytest_command(*flags)
+        # Python and CUDA read their variables only once, and without the plugin's flags PyTorch should not be there.
+        if self.env == self._usual_env and not has_gpu() and any(flag.startswith("--kernelpro") for flag in flags):
+            status, output = forked_pytest.run(command[3:], self.root, self.env, TIMEOUT_S)
+        else:
+            done = self.command(*command)
+            status, output = done.returncode, done.stdout + done.stderr
         tests = json.loads(results.read_text())["tests"] if results.exists() else []
-        return Outcome(done.returncode, done.stdout + done.stderr, tests)
+        return Outcome(status, output, tests)
 
     def judge(self, name, text, *flags):
         """Offer `text` as the file's new content."""

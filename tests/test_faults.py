@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -230,7 +231,7 @@ def replace_tool(tmp_path, monkeypatch):
 def test_a_broken_objdump_gives_a_reason_that_is_not_cached(replace_tool, tmp_path, script, reason):
     replace_tool("objdump", script)
     replace_tool("llvm-objdump", None)
-    (tmp_path / "kernel.so").write_bytes(b"\x7fELF")
+    (tmp_path / "kernel.so").write_bytes(Path("/bin/sh").read_bytes())
 
     with pytest.raises(NotChecked, match=reason):
         reader.read_cpu_function(tmp_path / "kernel.so", "kernel", os.uname().machine)

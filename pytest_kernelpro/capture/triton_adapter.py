@@ -205,7 +205,7 @@ def _compiled(kernel: Any) -> Compiled:
         alternatives = functools.partial(_alternatives, tuner, tuple(map(_without_memory, args)), shapes_only, arch)
     file = inspect.getfile(function) if function else ""
     return Compiled(
-        kernel.name, kernel.hash, arch, kernel.asm["cubin"], file, signature, alternatives, kernel.asm["ptx"]
+        kernel.name, kernel.hash, arch, kernel.asm["cubin"], file, signature, alternatives, kernel.asm.get("ptx", "")
     )
 
 
