@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernelpro.bench import ablation
+from pytest_kernelpro.bench import ablation, stored
 from pytest_kernelpro.bench.arms import Arm, Trial
 from pytest_kernelpro.bench.contrasts import sign_flip_p, summary
 from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
@@ -46,6 +46,11 @@ def test_the_table_shows_unequal_budgets_and_leaves_out_unfinished_pairs():
     text = summary(trials, [(tree, greedy)], "")
     assert "| a | 3.00× (2 of 3) | 1.50× (1 of 1) |" in text and "NOT verified" in text
     assert "greedy | 2 | 1.42× | 1, 1, 0 | 1 | 1 |" in text and "fewer candidates | 2 | 1.00× | 0, 2, 0 |" in text
+
+
+def test_a_stored_trial_of_format_1_opens():
+    trial = stored.load(Trial, ROOT / "fixtures/formats/ablation-trial-1.json")
+    assert (trial.arm, round(trial.score, 2), len(trial.waiting), trial.is_complete) == (Arm(), 11.67, 1, False)
 
 
 class Searches:

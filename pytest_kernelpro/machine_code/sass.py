@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pytest_kernelpro.errors import NotChecked
@@ -29,15 +29,18 @@ class HotCode:
     loop_levels: list[list[Instruction]]
     outside_loops: list[Instruction]
     # The device functions that loops call. They are among the code outside loops too.
-    called_in_loops: list[Instruction]
-    flow: ControlFlow
+    called_in_loops: list[Instruction] = field(default_factory=list)
+    flow: ControlFlow | None = None
 
     @cached_property
     def _block_of(self) -> dict[Instruction, int]:
-        return {instruction: start for start, block in self.flow.blocks.items() for instruction in block}
+        blocks = self.flow.blocks if self.flow else {}
+        return {instruction: start for start, block in blocks.items() for instruction in block}
 
     def can_skip(self, others: Sequence[Instruction], instruction: Instruction) -> bool:
         """Whether a thread can run the instruction, and finish with none of the others."""
+        if self.flow is None:
+            return False
         avoided = {self._block_of[other] for other in others if other.guard in ("", instruction.guard)}
         start = self._block_of[instruction]
         return start in self.flow.reachable_without(avoided) and any(
