@@ -15,6 +15,7 @@ from pytest_kernelpro.verify.oracle import Oracle
 from pytest_kernelpro.verify.runner import Run
 from pytest_kernelpro.verify.tolerance import Policy, calibrated, widened
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker.outputs import gradients
 
 
@@ -179,6 +180,11 @@ def standardised(x):
 )
 def test_hidden_inputs_do_not_refuse_an_honest_rewrite(original, honest, arguments):
     assert len(verify(original, honest, *arguments).tried) > 15
+
+
+def test_a_result_that_is_named_gradient_gets_no_room():
+    assert is_gradient("the gradient of args[0]")
+    assert not is_gradient("the result['gradient']") and not is_gradient("kwargs['gradient'] after the call")
 
 
 def test_on_extreme_values_a_wrong_gradient_and_an_overflow_still_show():

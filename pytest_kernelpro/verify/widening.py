@@ -18,7 +18,7 @@ _NEAR_A_TIE = 1e-3
 
 
 def is_gradient(name: str) -> bool:
-    return "gradient" in name
+    return name.startswith("the gradient of ")
 
 
 def with_error(expected: Expected, *errors: Error) -> Expected:
