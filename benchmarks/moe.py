@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 from pytest_kernelpro import device_lock
+from pytest_kernelpro.bench.jobs import REPORT
 from pytest_kernelpro.errors import KernelProError
 from pytest_kernelpro.measure import paired
 from pytest_kernelpro.measure.clock import time_us
@@ -35,7 +36,6 @@ from pytest_kernelpro.verify.tolerance import error_of, magnitude, misplaced_spe
 from pytest_kernelpro.wording import exception_line
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/moe"
-REPORT = "reports/kernelpro"
 PAIRS = 60
 # Relative RMS. Two roundings to bf16 stay well under it.
 MOST_ERROR = 0.01

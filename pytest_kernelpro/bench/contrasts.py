@@ -7,11 +7,9 @@ from collections.abc import Sequence
 
 from pytest_kernelpro.bench.arms import Arm, Trial
 from pytest_kernelpro.bench.table import markdown_table
-from pytest_kernelpro.measure.paired import RESOLUTION
+from pytest_kernelpro.measure.paired import TIE
 from pytest_kernelpro.wording import counted
 
-# Scores closer than this are a tie: the timer could not tell the two kernels apart.
-TIE = 2 * RESOLUTION
 _STEPS = 1000
 _COLUMNS = ("Comparison", "Tasks", "Ratio", "Better, tied, worse", "p", "Least p possible")
 

@@ -11,6 +11,8 @@ from pytest_kernelpro.model import Comparison, Verdict
 CONFIDENCE = 0.99
 # Two copies of one kernel can differ by this much for reasons that pairing cannot cancel, such as where memory lies.
 RESOLUTION = 0.015
+# The width of the verdict "same".
+TIE = 2 * RESOLUTION
 MIN_PAIRS = 8
 _RESAMPLES = 2000
 
@@ -34,6 +36,6 @@ def compare(old_us: Sequence[float], new_us: Sequence[float]) -> Comparison:
             verdict = "faster"
         elif high < 1 / (1 + RESOLUTION):
             verdict = "slower"
-        elif low > 1 - 2 * RESOLUTION and high < 1 + 2 * RESOLUTION:
+        elif low > 1 - TIE and high < 1 + TIE:
             verdict = "same"
     return Comparison(verdict, speedup, low, high, statistics.median(old_us), statistics.median(new_us), len(ratios))

@@ -24,6 +24,7 @@ from pytest_kernelpro.patch import apply_diff, read_source
 from pytest_kernelpro.pipeline.feedback import feedback_on
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.proposers.source_edits import parse
+from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.verify.race import Arm, race
 from pytest_kernelpro.verify.runner import Request
@@ -78,7 +79,7 @@ def _same_code(name: str, old: str, new: str) -> bool:
 
 
 def in_words(comparison: Comparison) -> str:
-    return f"{comparison.speedup:.2f}× (99% interval {comparison.low:.2f} to {comparison.high:.2f})"
+    return claims.interval(comparison)
 
 
 class Screener:

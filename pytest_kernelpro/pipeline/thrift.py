@@ -9,6 +9,7 @@ from pytest_kernelpro.errors import KernelProError, NotChecked
 from pytest_kernelpro.measure import ncu, paired
 from pytest_kernelpro.measure.counters import columns_for, counter_metrics
 from pytest_kernelpro.measure.energy import Meter
+from pytest_kernelpro.measure.paired import TIE
 from pytest_kernelpro.model import Energy
 from pytest_kernelpro.pipeline.diagnosis import MOST_LAUNCHES
 from pytest_kernelpro.pipeline.rig import Rig
@@ -22,8 +23,6 @@ from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.recount import WantedCall, count_calls
 from pytest_kernelpro.worker.tree import copy_project, write_into
 
-# The width of the timer's verdict "same".
-TIE = 2 * paired.RESOLUTION
 # Each count starts a pytest under ncu, and each verification takes longer still.
 MOST_COUNTED, MOST_VERIFIED = 4, 2
 # DRAM traffic differs by about this much from one count to the next.

@@ -13,7 +13,7 @@ from pytest_kernelpro.errors import KernelProError, WorkerError
 from pytest_kernelpro.verify import tolerance, widening
 from pytest_kernelpro.verify.reference import expectation
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
-from pytest_kernelpro.verify.tolerance import Expected, Policy
+from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
 from pytest_kernelpro.verify.variants import HiddenInputs, Kind
 
 Source = Literal["reference", "kernel"]
@@ -136,7 +136,7 @@ class Oracle:
             return True
         second = results(again, inputs, may_change)
         for name, first in results(run, inputs, may_change).items():
-            if name not in second or tolerance.from_dtype(first, Policy(precision="bf16"), 4).mismatch(second[name]):
+            if name not in second or tolerance.differs_grossly(second[name], first):
                 raise Unusable("the original's result changes when memory is poisoned")
         return False
 
@@ -179,14 +179,16 @@ class Oracle:
         for _ in draws if unknown else ():
             nudged = self.hidden.nudged(inputs, allowed_eps)
             moved = results(self.original.run(nudged, request), nudged, may_change)
-            for name in (name for name in unknown if moved[name].shape == own[name].shape):
+            for name in unknown:
+                if moved[name].shape != own[name].shape:
+                    continue
                 error = tolerance.error_of(moved[name], own[name])
-                # Next to a step, allowed rounding moves a few values by its whole height. The RMS still has to hold.
-                may_step = kind == "extreme" and allowed_eps and name not in touchy
-                if may_step and error.rms > tolerance.MOST_RELATIVE_ERROR * expected[name].scale.rms:
-                    raise Unusable("rounding them to the allowed precision makes the result unrecognisable")
-                is_capped = not may_step and name not in touchy
-                expected[name] = (widening.at_least if is_capped else widening.with_error)(expected[name], error)
+                if name in touchy:
+                    expected[name] = widening.with_error(expected[name], error)
+                elif kind == "extreme" and allowed_eps:
+                    expected[name] = _next_to_a_step(expected[name], error)
+                else:
+                    expected[name] = widening.at_least(expected[name], error)
         return widening.for_extreme_gradients(expected, own, inputs) if kind == "extreme" else expected
 
     def _finite(self, own: dict[str, torch.Tensor]) -> dict[str, Expected]:
@@ -266,3 +268,10 @@ class Oracle:
         for name, truth in self._truths(own, inputs, request, may_change).items():
             if name in expected:
                 expected[name] = widening.at_least(expected[name], tolerance.error_of(own[name], truth))
+
+
+def _next_to_a_step(expected: Expected, error: Error) -> Expected:
+    """There the allowed rounding alone moves a few values by the step's whole height. The RMS still has to hold."""
+    if error.rms > tolerance.MOST_RELATIVE_ERROR * expected.scale.rms:
+        raise Unusable("rounding them to the allowed precision makes the result unrecognisable")
+    return widening.with_error(expected, error)

@@ -61,8 +61,8 @@ def _with_a_wider_type(original: Runner, candidate: Runner, inputs: Inputs) -> s
 
 def _differs(run: Run, wanted: Run) -> bool:
     """Grossly, as when memory is read as the wrong type."""
-    got, loose = run.outputs | run.changed, tolerance.Policy(precision="bf16")
+    got = run.outputs | run.changed
     return any(
-        name not in got or tolerance.from_dtype(result, loose, 4).mismatch(got[name].to(result.dtype))
+        name not in got or tolerance.differs_grossly(got[name].to(result.dtype), result)
         for name, result in (wanted.outputs | wanted.changed).items()
     )

@@ -172,6 +172,11 @@ def from_dtype(original: torch.Tensor, policy: Policy, slack: float = 1.0) -> Ex
     return Expected(original, original.dtype, policy, Error(), scale, uncalibrated=True, slack=slack)
 
 
+def differs_grossly(result: torch.Tensor, other: torch.Tensor) -> bool:
+    """By more than rounding in any type could explain."""
+    return from_dtype(other, Policy(precision="bf16"), 4).mismatch(result) is not None
+
+
 def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
 
