@@ -64,6 +64,18 @@ def test_a_task_counts_against_the_faster_baseline_and_only_as_far_as_the_timer_
     assert summary.count("- level/1_task: ") == 4 and "the patch is torch.compile alone" in summary
 
 
+def test_a_task_with_no_win_takes_its_baselines_from_the_screening_of_torch_compile():
+    result = next(r for r in read_results(ROOT / "reports/example")[0] if r.searches and r.searches[0].win)
+    screened = dataclasses.replace(result.candidates[0], proposer="fusion", diff="+@torch.compile\n", speedup=0.5)
+    search = dataclasses.replace(result.searches[0], win=None)
+
+    row = rows.with_result(
+        rows.Row("", "", TERMS), dataclasses.replace(result, searches=(search,), candidates=(screened,))
+    )
+
+    assert (row.speedup, row.eager_us, row.compile_us) == (1, result.profiles[0].median_us, 2 * row.eager_us)
+
+
 def test_a_suite_runs_in_parts_that_add_up_and_a_broken_task_is_tried_again(project, monkeypatch, capsys):
     project.write("suite/1_good.py", TASK.format(body="self.layer(x)")).write("suite/notes.py", "WIDTH = 3\n")
     project.write("suite/2_bröken one.py", TASK.format(body="self.missing(x)"))

@@ -13,7 +13,7 @@ from pytest_kernelpro.measure.paired import compare
 from pytest_kernelpro.verify.judge import Judge
 from pytest_kernelpro.verify.oracle import Oracle
 from pytest_kernelpro.verify.runner import Run
-from pytest_kernelpro.verify.tolerance import Policy, calibrated, widened
+from pytest_kernelpro.verify.tolerance import Policy, calibrated, error_of, widened
 from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker.outputs import gradients
@@ -69,6 +69,22 @@ def test_nan_and_infinity_must_be_in_their_places(wrong):
     expected = calibrated(truth, truth.double(), Policy())
 
     assert expected.mismatch(truth) is None and "other places" in expected.mismatch(torch.tensor(wrong))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [1e-30, 1e-11, 1, 1e25])
+def test_an_error_is_measured_as_in_fp64_at_any_scale(dtype, scale):
+    result, truth = (scale * torch.randn(2, 100_000)).to(dtype)
+    difference, error = result.double() - truth.double(), error_of(result, truth)
+
+    assert error.rms == pytest.approx(float(difference.square().mean().sqrt()), rel=1e-4, abs=0)
+    assert error.largest == pytest.approx(float(difference.abs().max()), rel=1e-6, abs=0)
+
+
+def test_a_result_may_not_saturate_where_the_truth_overflows():
+    truth = torch.tensor([1.0, 65_530.0], dtype=torch.float64)
+
+    assert "other places" in calibrated(truth.half(), truth, Policy()).mismatch(truth.clamp(max=65_504).half())
 
 
 def test_hidden_inputs_keep_indices_masks_and_offsets_valid():

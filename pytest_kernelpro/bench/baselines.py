@@ -1,5 +1,6 @@
 """A program that times eager and torch.compile in pairs, for the task in the current folder."""
 
+import importlib
 import json
 import random
 import runpy
@@ -17,6 +18,7 @@ _PAIRS = 30
 
 def main() -> None:
     device = torch.device(sys.argv[1])
+    importlib.import_module("torch._inductor.compile_fx")  # takes seconds, in which others may time
     with torch.no_grad(), device_lock.shared(device):
         model, inputs = build(runpy.run_path("task.py"), device.type, tf32=sys.argv[2] == "1")
         versions = {"eager_us": model, "compile_us": torch.compile(model)}

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.model import Candidate, TestResult, Win
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Row:
     failed: bool = False
 
 
+def _is_just_compile(found: Candidate | Win) -> bool:
+    return found.proposer == "fusion" and "@torch.compile(" not in found.diff
+
+
 def with_result(row: Row, result: TestResult) -> Row:
     if not result.profiles or not result.searches:
         return dataclasses.replace(row, note="; ".join(result.reasons) or "it was not searched", failed=True)
@@ -45,6 +49,8 @@ def with_result(row: Row, result: TestResult) -> Row:
         total_s=search.seconds,
     )
     if (win := search.win) is None:
+        for speedup in (each.speedup for each in result.candidates if _is_just_compile(each) and each.speedup):
+            row = dataclasses.replace(row, eager_us=profile.median_us, compile_us=profile.median_us / speedup)
         faults = (each.reason for each in result.candidates if each.outcome in ("wrong", "crashed", "invalid"))
         note = "; ".join(
             (search.summary, *(f"one was rejected: {reason[:200]}" for reason in itertools.islice(faults, 1)))
@@ -58,7 +64,7 @@ def with_result(row: Row, result: TestResult) -> Row:
         peak_bytes=win.verification.peak_bytes,
         eager_peak_bytes=win.verification.original_peak_bytes,
     )
-    if win.against_compile is None and win.proposer == "fusion" and "@torch.compile(" not in win.diff:
+    if win.against_compile is None and _is_just_compile(win):
         return dataclasses.replace(row, found_by="torch.compile", compile_us=row.ours_us)
     if win.against_compile is None:
         return dataclasses.replace(row, note="torch.compile was not timed in turns with the patch")

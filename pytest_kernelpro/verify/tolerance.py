@@ -11,6 +11,8 @@ from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.settings import Settings
 
 _CHUNK = {"cuda": 1 << 24, "cpu": 1 << 16}
+# Below this, the squares that matter to a sum could vanish in fp32.
+_LEAST_TO_SQUARE = 1e-12
 _FP32_EPS = torch.finfo(torch.float32).eps
 # A result that is further off than this is no yardstick for others.
 MOST_RELATIVE_ERROR = 0.08
@@ -53,12 +55,34 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """In fp64 a piece at a time, so that a result of many gigabytes needs no copy of its own."""
+def _chunks(*tensors: torch.Tensor, narrow: bool = False) -> Iterator[tuple[torch.Tensor, ...]]:
+    """A piece at a time, so that a result of many gigabytes needs no copy of its own.
+
+    In fp64, or with `narrow` in fp32 where that holds all their values.
+    """
     flat = [(torch.view_as_real(t) if t.is_complex() else t).detach().reshape(-1) for t in tensors]
-    size = _CHUNK[flat[0].device.type]
+    fits = narrow and all(tensor.is_floating_point() and tensor.element_size() <= 4 for tensor in flat)
+    size, dtype = _CHUNK[flat[0].device.type], torch.float32 if fits else torch.float64
     for start in range(0, flat[0].numel(), size):
-        yield tuple(tensor[start : start + size].to(flat[0].device, torch.float64) for tensor in flat)
+        yield tuple(tensor[start : start + size].to(flat[0].device, dtype) for tensor in flat)
+
+
+def _summarise_if_ordinary(pieces: Iterator[torch.Tensor]) -> Error | None:
+    """In few passes and with one wait for the device. None if a value is not finite, or its square is out of range."""
+    rows, count = [], 0
+    for piece in pieces:
+        rows.append(torch.stack([piece @ piece, *piece.aminmax()]))
+        count += piece.numel()
+    if not rows:
+        return Error()
+    table = torch.stack(rows).cpu().double()
+    squares, largest = float(table[:, 0].sum()), float(table[:, 1:].abs().max())
+    is_ordinary = math.isfinite(squares) and not 0 < largest < _LEAST_TO_SQUARE
+    return Error(math.sqrt(squares / count), largest) if is_ordinary else None
+
+
+def _ordinary_error(result: torch.Tensor, truth: torch.Tensor) -> Error | None:
+    return _summarise_if_ordinary(got - true for got, true in _chunks(result, truth, narrow=True))
 
 
 def _summarise(pieces: Iterator[torch.Tensor]) -> Error:
@@ -73,15 +97,16 @@ def _summarise(pieces: Iterator[torch.Tensor]) -> Error:
 
 
 def magnitude(tensor: torch.Tensor) -> Error:
-    return _summarise(piece for (piece,) in _chunks(tensor))
+    ordinary = _summarise_if_ordinary(piece for (piece,) in _chunks(tensor, narrow=True))
+    return ordinary or _summarise(piece for (piece,) in _chunks(tensor))
 
 
 def error_of(result: torch.Tensor, truth: torch.Tensor) -> Error:
-    return _summarise(got - true for got, true in _chunks(result, truth))
+    return _ordinary_error(result, truth) or _summarise(got - true for got, true in _chunks(result, truth))
 
 
 def has_specials(tensor: torch.Tensor) -> bool:
-    return any(not piece.isfinite().all() for (piece,) in _chunks(tensor))
+    return any(not piece.isfinite().all() for (piece,) in _chunks(tensor, narrow=True))
 
 
 def misplaced_specials(result: torch.Tensor, truth: torch.Tensor) -> int:
@@ -140,11 +165,13 @@ class Expected:
         if not is_inexact(result):
             exact = same_bits(result, self.truth)
             return None if exact else f"differs in {int((result != self.truth).sum())} of {result.numel()} exact values"
-        if count := misplaced_specials(result, self.truth):
+        ordinary = _ordinary_error(result, self.truth)
+        all_finite = ordinary is not None and self.scale.largest <= torch.finfo(self.dtype).max
+        if not all_finite and (count := misplaced_specials(result, self.truth)):
             return f"has NaN or infinity in other places ({count} of {result.numel()} values)"
         if self.policy.explicit:
             return self._outside_explicit_tolerance(result)
-        error, limit = error_of(result, self.truth), self.limit
+        error, limit = ordinary or error_of(result, self.truth), self.limit
         for word, got, bound, scale in (
             ("an RMS", error.rms, limit.rms, self.scale.rms),
             ("a largest", error.largest, limit.largest, self.scale.largest),
