@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import triton
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.measure.paired import RESOLUTION
 from pytest_kernelpro.verify.race import Arm, race
 from pytest_kernelpro.verify.variants import HiddenInputs
@@ -55,7 +56,8 @@ def main() -> None:
         (root / "test_kernel.py").write_text(TEST)
         run, x = runpy.run_path(str(root / "kernel.py"))["run"], torch.randn(SIZE, device="cuda")
         # The time is linear in the steps, so two points give the steps for 100 µs and for 103.
-        low, high = (do_bench_us(run, x, steps) for steps in (400, 800))
+        with device_lock.exclusive(x.device):
+            low, high = (do_bench_us(run, x, steps) for steps in (400, 800))
         usual, slow = (4 * round((400 + (target - low) * 400 / (high - low)) / 4) for target in (100, 103))
         steps = {"original": usual, "copy": usual, "slow": slow}
         job = Job(root, "test_kernel.py::test", None, root, {"call": 0}, {}, (), scratch, sandbox.choose("auto"), 120)
@@ -68,12 +70,14 @@ def main() -> None:
                 workers = {
                     arm: Worker(job, "all").load({"kernel.py": KERNEL.format(steps=n)}) for arm, n in steps.items()
                 }
-                race({arm: Arm(worker) for arm, worker in workers.items()}, fresh, 1, 60)
-            began = time.perf_counter()
-            times = race({arm: Arm(worker) for arm, worker in workers.items()}, fresh, ROUNDS, 60)
-            ours.append((times.compare("original", "copy"), times.compare("original", "slow")))
-            seconds.append(time.perf_counter() - began)
-            first, second, third = (do_bench_us(run, x, n) for n in steps.values())
+                with device_lock.shared(x.device):
+                    race({arm: Arm(worker) for arm, worker in workers.items()}, fresh, 1, 60)
+            with device_lock.exclusive(x.device):
+                began = time.perf_counter()
+                times = race({arm: Arm(worker) for arm, worker in workers.items()}, fresh, ROUNDS, 60)
+                ours.append((times.compare("original", "copy"), times.compare("original", "slow")))
+                seconds.append(time.perf_counter() - began)
+                first, second, third = (do_bench_us(run, x, n) for n in steps.values())
             theirs.append((first / second, first / third))
         for worker in workers.values():
             worker.close()

@@ -152,6 +152,31 @@ def test_a_slow_worker_is_paused_for_a_timer_and_the_pause_is_not_held_against_i
     assert succeeds(start(time_something)) and succeeds(searching)
 
 
+def test_a_worker_that_may_not_be_paused_answers_before_a_timer_gets_in(start, tmp_path):
+    slow = (
+        "import os, sys, time\n"
+        "open('begun', 'w')\n"
+        "time.sleep(1.5)\n"
+        "open('answered', 'w')\n"
+        "os.write(int(sys.argv[-1]), b'{}\\n')\n"
+    )
+
+    def judge():
+        with device_lock.shared(CPU):
+            process = Process([sys.executable, "-c", slow], os.environ, tmp_path, [])
+            process.may_pause = False
+            assert process.receive(PATIENCE_S) == {}
+
+    def time_something():
+        with device_lock.exclusive(CPU):
+            assert (tmp_path / "answered").exists()
+
+    searching = start(judge)
+    while not (tmp_path / "begun").exists() and searching.is_alive():
+        time.sleep(0.01)
+    assert succeeds(start(time_something)) and succeeds(searching)
+
+
 def test_with_many_cores_a_worker_is_paused_only_once_it_opens_the_gpu(start, tmp_path, monkeypatch):
     monkeypatch.setattr(device_lock, "name_of", lambda _: "gpu-0")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))

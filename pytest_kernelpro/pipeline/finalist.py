@@ -34,6 +34,8 @@ _MOST_NOISE_MARGIN = 1.0
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
 _BATCH_US, _LARGEST_BATCH = 10_000, 200
 _SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
+# Following child processes hooks every start of a compiler. The worker's own limit stands in for the tool's.
+_SANITIZER_TARGET = ("--target-processes", "application-only", "--launch-timeout", "0")
 
 
 class NotFaster(KernelProError):
@@ -61,7 +63,7 @@ class Finalist:
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
 
-    def _start(self, cache: str, files: Mapping[str, str], **options: object) -> Worker:
+    def _start(self, cache: str, files: Mapping[str, str] | None, **options: object) -> Worker:
         self._workers.append(self._rig.worker(cache, files, **options))  # type: ignore[arg-type]
         return self._workers[-1]
 
@@ -76,12 +78,16 @@ class Finalist:
 
     @cached_property
     def _sanitized(self) -> Worker | None:
+        """It only imports until `_sanitize` loads the test, since it cannot be paused."""
         rig, sanitizer = self._rig, tools.find("compute-sanitizer")
         if rig.record.device.type != "cuda" or not rig.settings.sanitizer or not sanitizer:
             return None
         # The caching allocator would hide the end of each tensor inside a larger block.
-        options = {"wrapper": [sanitizer, *_SANITIZER], "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}}
-        return self._start("candidates", self._files, job=dataclasses.replace(rig.job, subject={}), **options)
+        options = {
+            "wrapper": [sanitizer, *_SANITIZER, *_SANITIZER_TARGET],
+            "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        }
+        return self._start("candidates", None, job=dataclasses.replace(rig.job, subject={}), **options)
 
     def verify(self, node: Node, *, against_compile: bool) -> Win:
         try:
@@ -225,7 +231,7 @@ class Finalist:
 
     def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
         """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""
-        rig, tester = self._rig, self._tester
+        rig, tester, _ = self._rig, self._tester, self._sanitized
         if failure := tester.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s):
             raise Wrong(f"the test itself fails on the patched tree: {failure}")
         files = dict(self._files)
@@ -248,7 +254,7 @@ class Finalist:
             why = "it is switched off" if not rig.settings.sanitizer else "it was not found"
             return f"compute-sanitizer did not run: {why}" if rig.record.device.type == "cuda" else ""
         try:
-            failure = worker.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
+            failure = worker.load(self._files).test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
         except WorkerError as error:
             failure = str(error)
         output = worker.finish()

@@ -14,6 +14,7 @@ from pytest_kernelpro.capture.call import Inputs, device_of
 from pytest_kernelpro.errors import Wrong
 from pytest_kernelpro.measure import paired
 from pytest_kernelpro.measure.clock import Clock
+from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.model import Comparison
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.judge import is_large, problem_with, side_effect
@@ -24,6 +25,7 @@ from pytest_kernelpro.wording import duration
 _WARM_UP_ROUNDS = 2
 # On a GPU, one round in this many is on the wall clock.
 _WALL_EVERY = 4
+_HEADROOM = 1.25
 Inspect = Callable[[int, Inputs, int, Mapping[str, Run]], None]
 
 
@@ -34,8 +36,9 @@ class Arm:
     # False where only its time matters, so that its results need not be held until the round ends.
     is_checked: bool = True
 
-    def run(self, inputs: Inputs, clock: Clock, seed: int) -> Run:
-        run = self.runner.run(inputs, dataclasses.replace(self.request, clock=clock, seed=seed))
+    def run(self, inputs: Inputs, clock: Clock, seed: int, **options: bool) -> Run:
+        request = dataclasses.replace(self.request, clock=clock, seed=seed, **options)  # type: ignore[arg-type]
+        run = self.runner.run(inputs, request)
         return run if self.is_checked else dataclasses.replace(run, outputs={}, changed={})
 
 
@@ -91,6 +94,14 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _fit_at_once(arms: Mapping[str, Arm], inputs: Inputs, runs: Mapping[str, Run]) -> bool:
+    """Whether every process can keep its inputs, its results, the last results and what it needs meanwhile."""
+    results = max(size_in_bytes(run.outputs.values()) for run in runs.values())
+    peak = max(run.peak_bytes for run in runs.values())
+    each = size_in_bytes(inputs.values()) + 2 * results + max(peak, results)
+    return _HEADROOM * each * len({id(arm.runner) for arm in arms.values()}) < torch.cuda.mem_get_info()[0]
+
+
 def race(
     arms: Mapping[str, Arm], fresh: Callable[[], Inputs], rounds: int, seconds: float, inspect: Inspect | None = None
 ) -> Times:
@@ -105,19 +116,27 @@ def race(
     if large:
         gc.collect()
     least = paired.MIN_PAIRS * (wall_every if times.on_gpu else 1) + 1
-    deadline = time.monotonic() + patience * seconds
+    deadline, has_room = time.monotonic() + patience * seconds, False
     with _one_thread():
         for number in range(-_WARM_UP_ROUNDS, rounds):
-            if number >= least and (times.longest_total_us > seconds * 1e6 or time.monotonic() > deadline):
-                break
+            is_spent = times.longest_total_us > seconds * 1e6 or time.monotonic() > deadline
+            is_last = number + 1 == rounds or (number + 1 >= least and is_spent)
             clock: Clock = "device" if times.on_gpu and number % wall_every else "wall"
             inputs, seed = fresh(), order.getrandbits(31)
-            runs = {name: arms[name].run(inputs, clock, seed) for name in order.sample(list(arms), len(arms))}
+            weighs = large and times.on_gpu and number == -_WARM_UP_ROUNDS
+            runs = {
+                name: arms[name].run(inputs, clock, seed, has_room=has_room and not is_last, measure_memory=weighs)
+                for name in order.sample(list(arms), len(arms))
+            }
+            if weighs:
+                has_room = _fit_at_once(arms, inputs, runs)
             if inspect:
                 inspect(number + _WARM_UP_ROUNDS + 1, inputs, seed, runs)
             if number >= 0:
                 times.add_round(clock, runs)
             del inputs, runs
+            if is_last:
+                break
     return times
 
 

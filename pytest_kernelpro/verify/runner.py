@@ -39,6 +39,12 @@ class Request:
     keep_outputs: bool = False
     # Turns autograd on, even in a test that has it off.
     tracked: bool = False
+    # There is room for a large call's memory to stay mapped until the next, which saves most of a call's cost.
+    has_room: bool = False
+
+    @property
+    def keeps_memory(self) -> bool:
+        return self.keep_outputs or self.has_room
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,7 @@ class Worker:
         prefix = [*sandbox.prefix(self.job.isolation, [self._folder, self._cache]), *self._wrapper]
         arenas = [self._inputs.descriptor, self._outputs.descriptor]
         process = Process(prefix, environment, self._folder, arenas, self.job.memory_bytes)
+        process.may_pause = not self._wrapper
         try:
             copy_project(self._source, self.tree, self.job.leave_out)
         except BaseException:
@@ -204,7 +205,7 @@ class Worker:
         slots, ends = plan(
             tensors, keep_layout=True, turn=self._calls % _POOL_SIZE if rotates else 0, in_float64=request.precise
         )
-        if large and device_of(inputs).type == "cuda":
+        if large and not request.has_room and device_of(inputs).type == "cuda":
             torch.cuda.empty_cache()
         try:
             with torch.no_grad():
@@ -219,7 +220,7 @@ class Worker:
             self._process.end()
             raise WorkerDied(f"sent an unreadable answer: {error!r}") from None
         finally:
-            if large and not request.keep_outputs:
+            if large and not request.keeps_memory:
                 self._inputs.release_device()
                 self._outputs.release_device()
                 if request.precise:  # or every later call would be given room for fp64 results
@@ -266,7 +267,7 @@ class Worker:
             "request": dataclasses.asdict(request),
             **_described(inputs, slots),
             "arenas": [self._inputs.describe(), self._outputs.describe()],
-            "release": large and not request.keep_outputs,
+            "release": large and not request.keeps_memory,
         }
         self._process.signal(signal.SIGCONT)
         began = time.perf_counter()

@@ -30,7 +30,7 @@ def let_others_time() -> None:
     """If another process waits to time a kernel, pause every worker for it, so that it need not sit out a compile."""
     if not device_lock.is_in_the_way():
         return
-    running = [process for process in _processes if process.alive and not process.is_stopped]
+    running = [process for process in _processes if process.alive and process.may_pause and not process.is_stopped]
     try:
         if device_lock.holds_a_gpu() and len(os.sched_getaffinity(0)) >= MANY_CORES:
             with _keeping_off_the_gpu({process.group for process in running}):
@@ -102,6 +102,8 @@ class Process:
         )
         self._channel, self._output, self._ended = Channel(ours), b"", False
         self.group, self.is_stopped = self._popen.pid, False
+        # Paused and continued, a program under compute-sanitizer can hang. Others then wait until it has answered.
+        self.may_pause = True
         _processes.add(self)
         self._reader = threading.Thread(target=self._keep_output, args=(self._popen.stdout,), daemon=True)
         self._reader.start()
@@ -138,7 +140,8 @@ class Process:
                     raise WorkerTimeout(f"gave no answer in {timeout_s:.0f} s") from None
                 if not next(polls) % _POLLS_A_WEIGHING:
                     self._limit_memory()
-                let_others_time()
+                if self.may_pause:
+                    let_others_time()
             except (EOFError, OSError):
                 raise self._death() from None
             except (ValueError, RecursionError) as error:

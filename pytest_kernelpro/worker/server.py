@@ -82,7 +82,7 @@ class Server:
         function = self._functions[request.function]
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
-        if request.clock == "wall" and self._device.type == "cuda" and not message["release"]:
+        if request.clock == "wall" and self._device.type == "cuda" and not (message["release"] or request.has_room):
             self._rehearse(function, inputs)
         torch.default_generator.manual_seed(request.seed)
         if self._device.type == "cuda":
@@ -97,13 +97,13 @@ class Server:
             if request.measure_memory:  # or shared pages that this process has yet to touch would count as the call's
                 for span in self._inputs.spans(slots):
                     span.max()
+            self._warm_up(request, released=message["release"])
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
             run = functools.partial(function, *args, **kwargs)
             if request.trace != "no" and self._tracing:
                 run = functools.partial(
                     self._tracing.trace, run, self._project, self._device, trace, read=request.trace == "read"
                 )
-            self._warm_up(request, released=message["release"])
             self._deliver_late(slots, request)
             with guards.mode if guards else ExitStack():
                 result, elapsed_us = start_call(run, self._device, request.clock)
