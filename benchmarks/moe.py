@@ -166,7 +166,7 @@ def compare(project: Path, veomni: Path | None) -> dict:
         "triton": kernel_in(project),
         "pytorch": lambda x, g, ends: torch.nn.functional.grouped_mm(x.T, g, offs=ends),
     } | ({"veomni": veomni_kernel(veomni.resolve())} if veomni else {})
-    with tempfile.TemporaryDirectory() as patched:
+    with tempfile.TemporaryDirectory() as patched, device_lock.shared(torch.device("cuda")):
         if patch := best_patch(project, tree):
             Path(patched, "moe.py").write_text(apply_diff(project, patch[0])["moe.py"])
             versions["search"] = kernel_in(Path(patched))

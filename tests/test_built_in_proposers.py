@@ -10,7 +10,7 @@ from pytest_kernelpro.patch import apply_diff
 from pytest_kernelpro.proposers.fixes import Fixes
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
-from pytest_kernelpro.proposers.triton_knobs import anatomy_of
+from pytest_kernelpro.proposers.triton_knobs import Space, anatomy_of
 from pytest_kernelpro.search.tree import Evaluation, Tree
 
 # Has the tuner propose for the test's first launch, and writes the patch.
@@ -130,6 +130,20 @@ def test_the_fixes_of_rules_bring_a_triton_kernel_back_to_its_baseline(project):
 
     outcome = project.run(TARGET, "--kernelpro-strict")
     assert outcome.status == 0 and "K = tl.cast(K, tl.int64)" in project.read("matmul.py"), outcome.output
+
+
+def test_float64_is_narrowed_only_inside_a_triton_kernel(project):
+    source = "@triton.jit\ndef k(p):\n    tl.store(p, tl.load(p).to(tl.float{}) / 3)\n\nWIDE = torch.float64\n"
+
+    assert fixed(project.write("k.py", source.format(64)), "k.py", "KP109") == source.format(32)
+
+
+def test_stages_are_tuned_only_for_a_loop_with_a_product():
+    start = {"num_warps": 4, "num_stages": 3}
+    loop = "def k(p, n):\n    for i in range(n):\n        total += tl.{}(a, b)\n"
+    spaces = (Space(anatomy_of(loop.format(step), {}), start, 2, 1 << 17, {}) for step in ("dot", "maximum"))
+
+    assert [{config["num_stages"] for config in space.neighbours(start)} for space in spaces] == [{2, 3, 4}, {3}]
 
 
 def test_only_the_double_literals_of_float_device_code_are_changed(project):

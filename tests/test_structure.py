@@ -126,6 +126,18 @@ def test_what_cannot_be_stood_for_is_declined_with_the_cause(project, body, caus
     assert "__getattribute__" not in vars(nn.Module) and sys.getprofile() is None
 
 
+@pytest.mark.parametrize("on_a_gpu", ["x.is_cuda", "not x.is_cpu", "(2 * x).device.type == 'cuda'"])
+def test_a_branch_on_the_device_is_taken_as_the_call_took_it(project, on_a_gpu):
+    source = f"def f(x):\n    return (x + 1).relu() if {on_a_gpu} else (x + 1).tanh()\n"
+    problem = structure_for(project, source, lambda names: names["f"], torch.randn(8, 8))._problem
+    moved = dataclasses.replace(problem.outline, args=(dataclasses.replace(problem.outline.args[0], device="cuda"),))
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+
+    ideas = [Structure(p).begin(tree.root, tree)().idea for p in (problem, dataclasses.replace(problem, outline=moved))]
+
+    assert "tanh" in ideas[0] and "relu" in ideas[1], ideas
+
+
 def test_a_second_patch_to_one_file_shares_the_helpers(project):
     source = "def f(x):\n    return x.relu() * 2\n\n\ndef g(x):\n    return x.relu().softmax(-1)\n"
     once = first_patch(project, structure_for(project, source, lambda names: names["f"], torch.randn(8, 8)))

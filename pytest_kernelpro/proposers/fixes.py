@@ -97,6 +97,16 @@ def single_literals(name: str, text: str) -> str:
     return text
 
 
+def single_precision(name: str, text: str) -> str:
+    """A Triton kernel says float64 on purpose, so it is for the verifier to say whether float32 will do."""
+    edits = Edits(text)
+    for kernel in _triton_kernels(text) if name.endswith(".py") else ():
+        for node in (node for statement in kernel.body for node in ast.walk(statement)):
+            if isinstance(node, ast.Attribute) and node.attr == "float64":
+                edits.replace(node, f"{edits.text_of(node.value)}.float32")
+    return edits.result()
+
+
 @dataclass(frozen=True)
 class Fix:
     rules: tuple[str, ...]
@@ -109,6 +119,7 @@ FIXES = (
     Fix(("KP101", "KP103"), "give tl.dot its operands as they were loaded", drop_upcasts),
     Fix(("KP105", "KP106", "KP107"), "let Triton see strides and alignment", restore_specialisation),
     Fix(("KP109",), "write the constants as floats", single_literals),
+    Fix(("KP109",), "compute in float32", single_precision),
 )
 
 

@@ -135,7 +135,9 @@ class Space:
 
     def neighbours(self, config: Config) -> Iterator[Config]:
         tiles = [name for name in self.anatomy.tiles if name in config]
-        if self.anatomy.has_loop:
+        # A launch's stages pipeline only the loads that feed a product.
+        is_staged = self.anatomy.has_loop and self.anatomy.has_dot
+        if is_staged:
             yield config | {"num_stages": config["num_stages"] + 1}
         for name in (*tiles, "num_warps"):
             yield config | {name: config[name] * 2}
@@ -143,7 +145,7 @@ class Space:
             yield config | {name: config[name] * 2, "num_warps": config["num_warps"] * 2}
         for name in (*tiles, "num_warps"):
             yield config | {name: config[name] // 2}
-        if self.anatomy.has_loop:
+        if is_staged:
             yield config | {"num_stages": config["num_stages"] - 1}
 
     def allows(self, config: Config) -> bool:

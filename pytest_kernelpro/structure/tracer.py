@@ -48,7 +48,13 @@ class Symbol:
             return value
         if callable(value):
             return lambda *args, **kwargs: self.tracer.record(name, (self, *args), kwargs)
-        return self.tracer.record(getattr, (self, name), {})
+        attribute = self.tracer.record(getattr, (self, name), {})
+        # An example lies on the meta device, which would send `if x.is_cuda` the other way.
+        if name in ("is_cuda", "is_cpu", "is_meta"):
+            attribute.node.meta["example"] = name == f"is_{self.tracer.device_type}"
+        elif name == "type" and isinstance(example(self.node), torch.device):
+            attribute.node.meta["example"] = self.tracer.device_type
+        return attribute
 
     def __getitem__(self, index: Any) -> Any:
         return self.tracer.record(operator.getitem, (self, index), {})
@@ -122,6 +128,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.graph = Graph()
         self.is_evaluating = False
+        self.device_type = "cpu"
         self._attributes: dict[str, Symbol] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,6 +141,8 @@ class Tracer(TorchFunctionMode):
         return Symbol(node, self)
 
     def argument(self, name: str, value: TensorOutline | float) -> Symbol:
+        if isinstance(value, TensorOutline) and value.device != "cpu":
+            self.device_type = value.device
         return self.symbol(self.graph.placeholder(name), value if isinstance(value, float) else _on_meta(value))
 
     def attribute(self, path: str, tensor: torch.Tensor) -> Symbol:
