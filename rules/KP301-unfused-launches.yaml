@@ -5,7 +5,7 @@ cause: >
   The call runs as many small kernels, each of which writes its result to memory for the next to read. On a CPU,
   PyTorch operators count as launches.
 fixes:
-  - fuse the chain with torch.compile, or mark the test optimize=True
+  - fuse the chain with torch.compile, or into one kernel; the search (optimize=True) tries both
   - if it was fused before, restore what that path needs; attention wants four dimensions and a 16-bit type
 example: |
   - F.scaled_dot_product_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))

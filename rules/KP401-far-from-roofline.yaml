@@ -6,7 +6,7 @@ cause: >
   The call takes well over the time that this device needs for its bytes and its matrix arithmetic. The floor counts
   each input and output once, and no scalar arithmetic, so it is a bound and not a promise.
 fixes:
-  - mend the other findings first, or mark the test optimize=True
+  - mend the other findings first; the search (optimize=True) looks for the rest
 example: |
   @pytest.mark.kernelpro(optimize=True)
 advice:
