@@ -19,6 +19,7 @@ from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.model import Candidate, Search, TestResult
 from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.report.files import read_results
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 
@@ -134,6 +135,14 @@ for routing in (ends, torch.tensor([0, 0, 1, 150, 150], dtype=torch.int32)):
 """
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-Bc", program], cwd=ROOT / "fixtures/moe", env=environment, check=True)
+
+
+def test_the_recorded_moe_patch_is_the_verified_one_and_applies_to_the_fixture():
+    (result,), _ = read_results(ROOT / "reports/moe")
+    win = result.searches[0].win
+    patched = apply_diff(ROOT / "fixtures/moe", (ROOT / "reports/moe" / win.patch_file).read_text())
+
+    assert patched == apply_diff(ROOT / "fixtures/moe", win.diff) and "GMMA" in patched["moe.py"]
 
 
 def test_the_moe_curve_comes_from_the_journal(tmp_path):

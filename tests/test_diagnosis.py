@@ -140,6 +140,15 @@ def test_findings_rank_by_what_the_whole_call_can_win(runs):
     assert second.winnable_time == pytest.approx(0.1 * 7 / 8)
 
 
+def test_a_forecast_leaves_out_the_gaps_that_the_timer_did_not_see(runs):
+    result = runs["faulty[KP514]"]
+    with_gaps = changed(result, median_us=result.profiles[0].metrics["timeline_us"])
+
+    timed, seen = (diagnosed(each, RULES, {}).findings[0].expected_gain for each in (result, with_gaps))
+
+    assert timed > 1.5 * seen
+
+
 def test_without_counters_the_rest_works_and_the_report_says_what_was_left_out(runs, tmp_path):
     result = without_counters(runs["faulty[KP104]"], "ncu was not found")
     written = write_report(tmp_path, [result, runs["faulty[KP508]"]], [])

@@ -21,6 +21,7 @@ from pytest_kernelpro.settings import Settings
 
 # ncu replays each launch about ten times, so only the kernels that matter to a call are counted.
 _LEAST_SHARE, _MOST_KERNELS, MOST_LAUNCHES = 0.05, 3, 24
+_MOSTLY_BUSY = 0.8
 NOT_PROFILED = "they need a call through the kernelpro fixture, on a device that runs it"
 
 
@@ -86,7 +87,15 @@ def _kernel_subject(kernel: Kernel, profile: Profile) -> tuple[Subject, str | No
     if launch.floor_us:
         metrics["headroom"] = max(1.0, launch.total_us / launch.floor_us)
     evidence = {**subject.evidence, **launch.evidence}
-    return Subject(kernel.name, metrics, evidence, launch.share), launch.bottleneck or bottleneck
+    return Subject(kernel.name, metrics, evidence, _share(launch, profile)), launch.bottleneck or bottleneck
+
+
+def _share(launch: Launch, profile: Profile) -> float:
+    """A call that keeps the GPU busy hides its host's time behind the last call's kernels, as it did for the timer."""
+    length, busy = (float(profile.metrics.get(name, 0)) for name in ("timeline_us", "busy_us"))
+    if not busy or busy < _MOSTLY_BUSY * length:
+        return launch.share
+    return min(1.0, launch.share * length / max(busy, min(length, profile.median_us)))
 
 
 def why_not_counted(profile: Profile, settings: Settings, rules: Rulebook, *, asked: bool) -> str:
