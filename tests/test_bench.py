@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 import pytest
 
 from pytest_kernelpro import settings
 from pytest_kernelpro.bench import rows, stored, table
+from pytest_kernelpro.bench.jobs import Memory
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, find_tasks, look_ahead
 from pytest_kernelpro.cli import main
@@ -97,6 +99,17 @@ def test_a_suite_runs_in_parts_that_add_up_and_a_broken_task_is_tried_again(proj
     project.edit("suite/1_good.py", "64", "65")
     main(["bench", "suite/1_good.py", "--budget=5"])
     assert ran == ["suite/2_bröken one", "suite/1_good"]
+
+
+def test_the_largest_task_that_fits_goes_first():
+    memory = Memory("cpu")
+    shares = {"small": 0.1, "large": 0.7, "middle": 0.4, "unknown": math.inf}
+    waiting = {name: share * memory.total for name, share in shares.items()}
+
+    with memory.holding_largest(waiting) as alone:
+        pass
+    with memory.holding_largest(waiting) as first, memory.holding_largest(waiting) as beside_it:
+        assert (alone, first, beside_it, *waiting) == ("unknown", "large", "small", "middle")
 
 
 def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, monkeypatch):

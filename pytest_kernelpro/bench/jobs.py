@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 REPORT = "reports/kernelpro"
 LOG = "pytest.log"
 
@@ -27,12 +28,22 @@ class Memory:
 
     @contextmanager
     def holding(self, wanted: float) -> Iterator[None]:
-        wanted = min(wanted, self.total)
+        with self.holding_largest({None: wanted}):
+            yield
+
+    @contextmanager
+    def holding_largest(self, waiting: dict[T, float]) -> Iterator[T]:
+        """Takes the largest that fits out of `waiting`. Small ones then fill the gaps beside large ones."""
+
+        def that_fit() -> list[T]:
+            return [key for key, wanted in waiting.items() if min(wanted, self.total) <= self._free]
+
         with self._changed:
-            self._changed.wait_for(lambda: self._free >= wanted)
+            chosen = max(self._changed.wait_for(that_fit), key=waiting.__getitem__)
+            wanted = min(waiting.pop(chosen), self.total)
             self._free -= wanted
         try:
-            yield
+            yield chosen
         finally:
             with self._changed:
                 self._free += wanted

@@ -77,13 +77,15 @@ class Suite:
     def run(self, tasks: Sequence[Task], jobs: int = 1) -> list[Row]:
         """Those that are done already are not run again."""
         done = {(row.task, row.digest): row for row in self.stored() if not row.failed}
-        waiting = [(task, look_ahead(task)) for task in tasks if (task.name, task.digest) not in done]
+        outlooks = {task: look_ahead(task) for task in tasks if (task.name, task.digest) not in done}
+        waiting = {task: outlook.device_bytes for task, outlook in outlooks.items()}
         if len(waiting) < len(tasks):
             self.say(f"{len(tasks) - len(waiting)} of {len(tasks)} tasks are done already")
         memory = Memory(self.device)
 
-        def run_one(task: Task, outlook: Outlook) -> None:
-            with memory.holding(outlook.device_bytes):
+        def run_one() -> None:
+            with memory.holding_largest(waiting) as task:
+                outlook = outlooks[task]
                 row, was_cramped = self._run(task, outlook)
             if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
                 self.say(f"{task.name} ran out of memory beside other tasks, and will run again alone")
@@ -94,7 +96,7 @@ class Suite:
             stored.save(self.project_of(task) / "row.json", row)
             self.say(f"{task.name}: {row.speedup:.2f}× {row.found_by} {row.note}".rstrip())
 
-        side_by_side(run_one, waiting, jobs)
+        side_by_side(run_one, [()] * len(waiting), jobs)
         return [done[task.name, task.digest] for task in tasks]
 
     def write_project(self, task: Task, outlook: Outlook) -> Path:
