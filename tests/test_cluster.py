@@ -45,7 +45,7 @@ def test_a_search_on_two_nodes_outlives_the_loss_of_one_and_with_none_runs_here(
     codes = [TELLING.format(folder=str(seen), number=number) for number in (2, 3)]
 
     with loopback_ray.cluster(project, *nodes) as cluster:
-        settings = f"ray_address = '{cluster.address}'\nisolation = 'process'\nmax_candidates = 3"
+        settings = f"ray_address = '{cluster.address}'\nisolation = 'process'\nmax_candidates = 3\nstop_early = false"
         with_replies(project, [*codes, GOOD], settings)
         command = project.pytest_command("--kernelpro")
         with subprocess.Popen(command, cwd=project.root, env=project.env, stdout=subprocess.PIPE, text=True) as run:
