@@ -49,7 +49,7 @@ def with_result(row: Row, result: TestResult) -> Row:
         total_s=search.seconds,
     )
     if (win := search.win) is None:
-        for speedup in (each.speedup for each in result.candidates if _is_just_compile(each) and each.speedup):
+        if speedup := next((each.speedup for each in result.candidates if _is_just_compile(each)), None):
             row = dataclasses.replace(row, eager_us=profile.median_us, compile_us=profile.median_us / speedup)
         faults = (each.reason for each in result.candidates if each.outcome in ("wrong", "crashed", "invalid"))
         note = "; ".join(

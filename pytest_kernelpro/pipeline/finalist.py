@@ -231,7 +231,8 @@ class Finalist:
 
     def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
         """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""
-        rig, tester, _ = self._rig, self._tester, self._sanitized
+        rig, tester = self._rig, self._tester
+        _ = self._sanitized  # it imports while the test runs
         if failure := tester.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s):
             raise Wrong(f"the test itself fails on the patched tree: {failure}")
         files = dict(self._files)

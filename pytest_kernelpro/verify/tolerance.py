@@ -81,8 +81,8 @@ def _summarise_if_ordinary(pieces: Iterator[torch.Tensor]) -> Error | None:
     return Error(math.sqrt(squares / count), largest) if is_ordinary else None
 
 
-def _ordinary_error(result: torch.Tensor, truth: torch.Tensor) -> Error | None:
-    return _summarise_if_ordinary(got - true for got, true in _chunks(result, truth, narrow=True))
+def _differences(result: torch.Tensor, truth: torch.Tensor, *, narrow: bool = False) -> Iterator[torch.Tensor]:
+    return (got - true for got, true in _chunks(result, truth, narrow=narrow))
 
 
 def _summarise(pieces: Iterator[torch.Tensor]) -> Error:
@@ -102,7 +102,7 @@ def magnitude(tensor: torch.Tensor) -> Error:
 
 
 def error_of(result: torch.Tensor, truth: torch.Tensor) -> Error:
-    return _ordinary_error(result, truth) or _summarise(got - true for got, true in _chunks(result, truth))
+    return _summarise_if_ordinary(_differences(result, truth, narrow=True)) or _summarise(_differences(result, truth))
 
 
 def has_specials(tensor: torch.Tensor) -> bool:
@@ -165,13 +165,13 @@ class Expected:
         if not is_inexact(result):
             exact = same_bits(result, self.truth)
             return None if exact else f"differs in {int((result != self.truth).sum())} of {result.numel()} exact values"
-        ordinary = _ordinary_error(result, self.truth)
+        ordinary = _summarise_if_ordinary(_differences(result, self.truth, narrow=True))
         all_finite = ordinary is not None and self.scale.largest <= torch.finfo(self.dtype).max
         if not all_finite and (count := misplaced_specials(result, self.truth)):
             return f"has NaN or infinity in other places ({count} of {result.numel()} values)"
         if self.policy.explicit:
             return self._outside_explicit_tolerance(result)
-        error, limit = ordinary or error_of(result, self.truth), self.limit
+        error, limit = ordinary or _summarise(_differences(result, self.truth)), self.limit
         for word, got, bound, scale in (
             ("an RMS", error.rms, limit.rms, self.scale.rms),
             ("a largest", error.largest, limit.largest, self.scale.largest),
