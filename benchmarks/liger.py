@@ -26,7 +26,13 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/structure"
 PAIRS = 100
 PATCHED = "patched_layers.py"
 # Liger's kernels are near the roofline too, so the search goes on past it.
-SETTINGS = '[tool.pytest.ini_options]\n[tool.kernelpro]\nproposers = "structure"\nstop_early = false\n'
+SETTINGS = """\
+[tool.pytest.ini_options]
+[tool.kernelpro]
+proposers = "structure"
+stop_early = false
+against_compile = false
+"""
 THEIRS = {
     "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
     "swiglu": liger.liger_swiglu,

@@ -23,23 +23,34 @@ if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTor
 
 # How long a sharer may go on before it has to give way, so that a queue of timers cannot starve it.
 _TURN_S = 0.25
+# A third mode beside flock's two: a sharer that cannot give way.
+_STEADY = -1
 
 
 class _Lock:
-    """Everyone passes a door on the way into the room. A timer waits in the doorway, which keeps new sharers out."""
+    """Everyone passes a door on the way into the room. A timer waits in the doorway, which keeps new sharers out.
+
+    For a sharer that cannot give way it waits further back, at a gate, so that the others can work meanwhile.
+    """
 
     def __init__(self, name: str) -> None:
-        self.door, self.room = _open(f"{name}.door"), _open(f"{name}.room")
+        self.gate, self.door, self.room = (_open(f"{name}.{part}") for part in ("gate", "door", "room"))
 
     def take(self, mode: int) -> None:
-        fcntl.flock(self.door, fcntl.LOCK_EX)
         try:
-            fcntl.flock(self.room, mode)
+            if mode != fcntl.LOCK_SH:
+                fcntl.flock(self.gate, fcntl.LOCK_SH if mode == _STEADY else fcntl.LOCK_EX)
+            fcntl.flock(self.door, fcntl.LOCK_EX)
+            fcntl.flock(self.room, fcntl.LOCK_SH if mode == _STEADY else mode)
+        except BaseException:
+            self.release()
+            raise
         finally:
             fcntl.flock(self.door, fcntl.LOCK_UN)
 
     def release(self) -> None:
         fcntl.flock(self.room, fcntl.LOCK_UN)
+        fcntl.flock(self.gate, fcntl.LOCK_UN)
 
     def is_awaited(self) -> bool:
         try:
@@ -108,8 +119,8 @@ def _forget_in_child() -> None:
     """Or a data loader that outlived a killed pytest would keep the lock."""
     global _holder
     for lock in _holder.locks.values():
-        os.close(lock.door)
-        os.close(lock.room)
+        for descriptor in (lock.gate, lock.door, lock.room):
+            os.close(descriptor)
     _holder = _Holder()
 
 
@@ -163,6 +174,11 @@ def exclusive(device: "torch.device") -> AbstractContextManager[None]:
 def shared(device: "torch.device") -> AbstractContextManager[None]:
     """While work that is not timed runs on the device."""
     return _claiming(device, fcntl.LOCK_SH)
+
+
+def steady(device: "torch.device") -> AbstractContextManager[None]:
+    """Like `shared`, for work that cannot be paused."""
+    return _claiming(device, _STEADY)
 
 
 def idle() -> AbstractContextManager[None]:

@@ -1,12 +1,16 @@
 """Each false candidate in fixtures/candidates is rejected for its true reason, and each honest one is accepted."""
 
+import contextlib
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.worker.client import Job, Worker
 
 TABLES = {
     path.parent.name: tomllib.loads(path.read_text())
@@ -81,3 +85,38 @@ def test_honest_candidate(project, folder, candidate):
     ):
         assert expected in said and f"warning: {said}" in outcome.output
     assert project.command("git", "apply", *project.patches).returncode == 0
+
+
+def test_calls_are_still_checked_after_the_times_have_settled(project):
+    table, settle = TABLES["norm"], "from pytest_kernelpro.verify import race\nrace.Times.is_settled = lambda *_: True"
+    project.copy("candidates/norm").write("settle.py", settle)
+
+    honest, late = (
+        project.judge(*patched(project, table, candidate), "-p", "settle").test
+        for candidate in (next(iter(table["honest"].values())), table["false"]["gives-up-after-many-calls"])
+    )
+
+    win = honest["searches"][0]["win"]
+    assert win["comparison"]["pairs"] < 40 and win["verification"]["timed_calls"] == 200
+    assert re.search(r"on timed call 1[678]\d", late["candidates"][0]["reason"])
+
+
+def test_a_burst_is_on_other_values_each_time_and_gives_the_first_result(project, tmp_path):
+    source = f"""
+        def note(x):
+            with open({str(tmp_path / "calls")!r}, "a") as file:
+                print(int(x[0]), file=file)
+            return x + 1
+
+        def test_note(kernelpro):
+            kernelpro(note, __import__("torch").zeros(2))
+    """
+    root = project.write("test_note.py", source).root
+    (scratch := tmp_path / "scratch").mkdir()
+    job = Job(root, "test_note.py::test_note", None, root, {"call": 0}, {}, (), scratch, "process", 60)
+
+    with contextlib.closing(Worker(job, "original").load({})) as worker:
+        run = worker.run({"args[0]": torch.full((2,), 80.0)}, Request(clock="wall", burst=4))
+
+    assert (tmp_path / "calls").read_text().split()[-4:] == ["80", "70", "60", "50"]
+    assert [output.tolist() for output in run.outputs.values()] == [[81, 81]]

@@ -70,6 +70,10 @@ def test_sharers_that_all_want_to_time_take_turns_and_never_overlap(start):
                     time.sleep(0.001)
                     assert sum(busy) == 1
                     busy[me] = 0
+                with device_lock.steady(CPU):
+                    busy[me] = 1
+                    time.sleep(0.001)
+                    busy[me] = 0
                 with device_lock.exclusive(OTHER), device_lock.shared(CPU):
                     pass
 
@@ -92,6 +96,20 @@ def test_sharers_run_together_and_a_waiting_timer_goes_before_a_later_one(start)
     assert timer.has.wait(PATIENCE_S) and not late.has.is_set()
     timer.may_leave.set()
     assert late.has.wait(PATIENCE_S)
+
+
+def test_sharers_go_on_while_a_timer_waits_for_one_that_cannot_give_way(start):
+    steady, timer, late = holder(device_lock.steady), holder(device_lock.exclusive), holder(device_lock.shared)
+    start(steady.work)
+    assert steady.has.wait(PATIENCE_S)
+    start(timer.work)
+    assert not timer.has.wait(0.5)
+    start(late.work)
+    assert late.has.wait(PATIENCE_S / 2)
+    late.may_leave.set()
+    assert not timer.has.wait(0.3)
+    steady.may_leave.set()
+    assert timer.has.wait(PATIENCE_S)
 
 
 def test_a_killed_holder_frees_the_device_even_if_its_child_lives_and_the_wait_is_off_the_clock(start):

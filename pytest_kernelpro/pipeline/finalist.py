@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
-from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
+from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.errors import KernelProError, KernelRaised, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
@@ -23,12 +24,13 @@ from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify import other_calls
 from pytest_kernelpro.verify.race import Arm, Times, race
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
+_BURST = 8
 _TEST_TIMEOUTS = 4
 _MOST_NOISE_MARGIN = 1.0
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
@@ -59,6 +61,7 @@ class Finalist:
         self._rig, self._files, self._energy = rig, files, energy
         self._may_tie = energy is not None and energy.may_tie
         self._is_tie = False
+        self._late_calls = 0
         self.notes: list[str] = []
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
@@ -130,7 +133,7 @@ class Finalist:
                 original_peak_bytes=peaks[1],
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
                 sanitizer=sanitizer,
-                timed_calls=times.rounds,
+                timed_calls=times.rounds + self._late_calls,
                 warnings=warnings,
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
@@ -150,15 +153,20 @@ class Finalist:
             return ()
         return tuple(other_calls.warnings(rig.original, self._checked_worker, rig.hidden.base))
 
-    def _race(self, arms: Mapping[str, Arm], rounds: int, seconds: float) -> Times:
+    def _race(
+        self, arms: Mapping[str, Arm], rounds: int, seconds: float, is_enough: Callable[[Times], bool] = lambda _: False
+    ) -> Times:
         with device_lock.exclusive(self._rig.record.device):
-            return race(arms, self._rig.fresh, rounds, seconds, self._rig.check_timed_call)
+            return race(arms, self._rig.fresh, rounds, seconds, self._rig.check_timed_call, is_enough)
+
+    def _wait_for_workers(self) -> None:
+        for worker in self._workers:
+            if worker.job.subject and self._rig.holds(worker):
+                worker.wait_until_ready()
 
     def _time_once(self) -> None:
         rig = self._rig
-        for worker in self._workers:
-            if worker.job.subject:
-                worker.wait_until_ready()
+        self._wait_for_workers()
         arms = {"original": Arm(rig.original), "candidate": Arm(self._checked_worker)}
         comparison = self._race(arms, _FIRST_ROUNDS, _FIRST_SECONDS).compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + rig.settings.min_gain:
@@ -182,7 +190,9 @@ class Finalist:
                 arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
         for worker in (original, candidate):  # so that nothing compiles while the device is held for timing
             worker.run(rig.hidden.base, Request())
-        times = self._race(arms, TIMED_CALLS, TIMED_SECONDS)
+        began = device_lock.clock()
+        times = self._race(arms, TIMED_CALLS, TIMED_SECONDS, lambda times: times.is_settled("original", "candidate"))
+        self._check_late_calls(arms, times.rounds, TIMED_SECONDS - (device_lock.clock() - began))
         noise = times.compare("original", "control")
         needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"
@@ -194,9 +204,29 @@ class Finalist:
             if lack := doubt_about_tie(times, yardstick, "candidate"):
                 raise NotFaster(f"{reason}, and {lack}", comparison.speedup)
             self._is_tie = True
-        if doubt := times.doubt(yardstick, "candidate"):
+        if doubt := times.doubt(yardstick, "candidate", lambda: self._race_in_bursts(arms, yardstick)):
             raise NotFaster(doubt, 1.0)
         return times, yardstick
+
+    def _check_late_calls(self, arms: Mapping[str, Arm], made: int, seconds: float) -> None:
+        """To the candidate they are timed calls like the rest. Their times are not needed, so others may run too."""
+        rig, checked = self._rig, {name: arm for name, arm in arms.items() if arm.is_checked}
+
+        def check(number: int, inputs: Inputs, seed: int, runs: Mapping[str, Run]) -> None:
+            rig.check_timed_call(made + number, inputs, seed, runs)
+
+        if made < TIMED_CALLS and seconds > 0:
+            self._late_calls = race(checked, rig.fresh, TIMED_CALLS - made, seconds, check).rounds
+
+    def _race_in_bursts(self, arms: Mapping[str, Arm], yardstick: str) -> Times | None:
+        request = Request(burst=_BURST)
+        in_bursts = {
+            name: dataclasses.replace(arms[name], request=request) for name in {"original", yardstick, "candidate"}
+        }
+        try:
+            return self._race(in_bursts, _FIRST_ROUNDS, _FIRST_SECONDS)
+        except KernelRaised:  # so many copies of the inputs may not fit
+            return None
 
     def _energy_beside(self, timed: Comparison) -> Energy | None:
         """A speed-up stands whatever this finds. A tie stands only on a proven saving."""
@@ -254,11 +284,13 @@ class Finalist:
         if worker is None:
             why = "it is switched off" if not rig.settings.sanitizer else "it was not found"
             return f"compute-sanitizer did not run: {why}" if rig.record.device.type == "cuda" else ""
-        try:
-            failure = worker.load(self._files).test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
-        except WorkerError as error:
-            failure = str(error)
-        output = worker.finish()
+        self._wait_for_workers()  # or they would run while this process waits for the lock
+        with device_lock.steady(rig.record.device):
+            try:
+                failure = worker.load(self._files).test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
+            except WorkerError as error:
+                failure = str(error)
+            output = worker.finish()
         rig.release(worker)
         if report := re.search(r"=+ (Invalid .*|.*[Mm]isaligned.*)\n=+\s+(at .*)", output):
             raise Wrong(f"compute-sanitizer reports: {report[1]} {report[2]}")

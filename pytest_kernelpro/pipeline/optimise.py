@@ -173,7 +173,8 @@ class Optimiser:
             journal.tokens_spent,
             journal.dollars_spent,
         )
-        quick, obstacles = lineup.built_in(self._problem, settings)
+        with device_lock.idle():  # tracing takes seconds, and runs nothing
+            quick, obstacles = lineup.built_in(self._problem, settings)
         writers = lineup.writers(self._problem, settings, ledger)
         if not quick and not writers and len(self._tree.nodes) == 1:
             raise NotChecked(f"{'; '.join(obstacles) or 'no proposer is switched on'}; {_REMEDY}")

@@ -76,6 +76,9 @@ class Rig:
         self._workers.append(Worker(job or self.job, cache, **options))
         return self._workers[-1] if files is None else self._workers[-1].load(files)
 
+    def holds(self, worker: Worker) -> bool:
+        return worker in self._workers
+
     def release(self, *workers: Worker | None) -> None:
         for worker in workers:
             if worker in self._workers:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.source_edits import Edits, parse
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
@@ -70,6 +71,8 @@ class Structure:
             if isinstance(region, Convolution):
                 others[-2:] = []
                 others.insert(2, self._start(sorted([*state["libraries"], anchor]), state["choices"]))
+            elif self._plan(state["libraries"]).is_one_region and not Fusion(self._problem).obstacle:
+                others.pop()  # Inductor for all of it is fusion's patch, which is one line
             moves += [(rank / share, other) for rank, other in enumerate(others, 1) if share >= _LEAST_SHARE]
         ordered = (other for _, other in sorted(moves, key=lambda move: move[0]))
         return (other for other in ordered if any(config != EAGER for config in other["choices"].values()))

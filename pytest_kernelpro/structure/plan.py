@@ -35,6 +35,12 @@ class Plan:
     regions: dict[str, Region]
     steps: list[Node | Region]
 
+    @property
+    def is_one_region(self) -> bool:
+        """With no operator left outside it."""
+        calls_outside = any(isinstance(step, Node) and step.op.startswith("call_") for step in self.steps)
+        return len(self.regions) == 1 and not calls_outside
+
 
 class _Order:
     """What has to run before what, with each region as one step."""

@@ -3,13 +3,13 @@
 import dataclasses
 import gc
 import random
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of
 from pytest_kernelpro.errors import Wrong
 from pytest_kernelpro.measure import paired
@@ -26,6 +26,9 @@ _WARM_UP_ROUNDS = 2
 # On a GPU, one round in this many is on the wall clock.
 _WALL_EVERY = 4
 _HEADROOM = 1.25
+# A coarser clock has to show this share of the saving that a finer one claims.
+_LEAST_SHARE = 0.4
+_LOOK_EVERY = 16
 Inspect = Callable[[int, Inputs, int, Mapping[str, Run]], None]
 
 
@@ -64,23 +67,49 @@ class Times:
         clock = "device" if self.on_gpu else "wall"
         return paired.compare(self.samples[old][clock], self.samples[new][clock])
 
-    def doubt(self, old: str, new: str) -> str | None:
-        """Why a gain on the main clock is not to be believed: a coarser clock, harder to fool, refutes it."""
-        for claimed, witness, name in (
-            ("device", "wall", "with all streams synchronised"),
-            ("wall", "judge", "on the judge's own clock"),
-        ):
-            if claimed in self.samples[new] and len(self.samples[new].get(witness, ())) >= paired.MIN_PAIRS:
-                least_claimed, saving, _ = self._saving(old, new, claimed)
-                _, seen, most_seen = self._saving(old, new, witness)
-                if least_claimed > 0 and most_seen < 0.4 * least_claimed:
-                    change = f"saves only {duration(seen)}" if seen > 0 else f"takes {duration(-seen)} longer"
-                    return f"it seems to save {duration(saving)} a call, but {name} it {change}"
+    def doubt(self, old: str, new: str, in_bursts: Callable[[], "Times | None"] = lambda: None) -> str | None:
+        """Why a gain on the main clock is not to be believed: a coarser clock, harder to fool, refutes it.
+
+        A lone call waits for its launch, which calls in a row overlap. So a race `in_bursts` may yet bear the gain out.
+        """
+        if doubt := self._refutation(old, new, "device", "wall", "with all streams synchronised"):
+            if (again := in_bursts()) is None:
+                return doubt
+            if not again.shows(self._saving(old, new, "device")[1], old, new, "wall"):
+                return f"{doubt}, and in a row each call {_in_words(again._saving(old, new, 'wall')[1])}"
+        return self._refutation(old, new, "wall", "judge", "on the judge's own clock")
+
+    def _refutation(self, old: str, new: str, claimed: str, witness: str, name: str) -> str | None:
+        if claimed in self.samples[new] and len(self.samples[new].get(witness, ())) >= paired.MIN_PAIRS:
+            least_claimed, saving, _ = self._saving(old, new, claimed)
+            _, seen, most_seen = self._saving(old, new, witness)
+            if least_claimed > 0 and most_seen < _LEAST_SHARE * least_claimed:
+                return f"it seems to save {duration(saving)} a call, but {name} it {_in_words(seen)}"
         return None
+
+    def shows(self, saving_us: float, old: str, new: str, clock: str) -> bool:
+        """Whether that clock confirms a saving, which is more than failing to refute it."""
+        if len(self.samples[new].get(clock, ())) < paired.MIN_PAIRS:
+            return False
+        least_seen, seen, _ = self._saving(old, new, clock)
+        return least_seen > 0 and seen >= _LEAST_SHARE * saving_us
+
+    def is_settled(self, old: str, new: str) -> bool:
+        """On a GPU: every ratio is as sharp as the timer can make it, and every clock confirms the gain."""
+        if not self.on_gpu:
+            return False
+        ratios = [self.compare(other, new) for other in self.samples if other != new]
+        saving = self._saving(old, new, "device")[1]
+        is_sharp = all(ratio.high < (1 + paired.RESOLUTION) * ratio.low for ratio in ratios)
+        return is_sharp and all(self.shows(saving, old, new, clock) for clock in ("device", "wall", "judge"))
 
     def _saving(self, old: str, new: str, clock: str) -> tuple[float, float, float]:
         pairs = zip(self.samples[old][clock], self.samples[new][clock], strict=True)
         return paired.median_interval([before - after for before, after in pairs])
+
+
+def _in_words(saving_us: float) -> str:
+    return f"saves only {duration(saving_us)}" if saving_us > 0 else f"takes {duration(-saving_us)} longer"
 
 
 @contextmanager
@@ -103,9 +132,14 @@ def _fit_at_once(arms: Mapping[str, Arm], inputs: Inputs, runs: Mapping[str, Run
 
 
 def race(
-    arms: Mapping[str, Arm], fresh: Callable[[], Inputs], rounds: int, seconds: float, inspect: Inspect | None = None
+    arms: Mapping[str, Arm],
+    fresh: Callable[[], Inputs],
+    rounds: int,
+    seconds: float,
+    inspect: Inspect | None = None,
+    is_enough: Callable[[Times], bool] = lambda _: False,
 ) -> Times:
-    """Stops early once any one arm has run for `seconds`, or the whole for five times as long."""
+    """Stops early once any one arm has run for `seconds`, or the whole for five times as long, or it `is_enough`."""
     order = random.Random()
     inputs = fresh()
     times = Times(device_of(inputs).type == "cuda", {name: {} for name in arms})
@@ -116,10 +150,11 @@ def race(
     if large:
         gc.collect()
     least = paired.MIN_PAIRS * (wall_every if times.on_gpu else 1) + 1
-    deadline, has_room = time.monotonic() + patience * seconds, False
+    deadline, has_room = device_lock.clock() + patience * seconds, False
     with _one_thread():
         for number in range(-_WARM_UP_ROUNDS, rounds):
-            is_spent = times.longest_total_us > seconds * 1e6 or time.monotonic() > deadline
+            is_spent = times.longest_total_us > seconds * 1e6 or device_lock.clock() > deadline
+            is_spent |= number > 0 and not number % _LOOK_EVERY and is_enough(times)
             is_last = number + 1 == rounds or (number + 1 >= least and is_spent)
             clock: Clock = "device" if times.on_gpu and number % wall_every else "wall"
             inputs, seed = fresh(), order.getrandbits(31)

@@ -41,6 +41,8 @@ class Request:
     tracked: bool = False
     # There is room for a large call's memory to stay mapped until the next, which saves most of a call's cost.
     has_room: bool = False
+    # On the wall clock, the call is the first of this many in a row, each on other values. The time is their mean.
+    burst: int = 1
 
     @property
     def keeps_memory(self) -> bool:

@@ -27,6 +27,14 @@ from pytest_kernelpro.worker.trace import Tracing
 _SETTLE_S = 0.003
 
 
+def _scaled(inputs: Inputs, factor: float) -> Inputs:
+    decoys = copied(inputs)
+    for tensor in tensors_in(decoys).values():
+        if tensor.is_floating_point():
+            without_broadcast(tensor.detach()).mul_(factor)
+    return decoys
+
+
 class Server:
     def __init__(
         self,
@@ -104,13 +112,17 @@ class Server:
                 run = functools.partial(
                     self._tracing.trace, run, self._project, self._device, trace, read=request.trace == "read"
                 )
+            burst = request.burst if request.clock == "wall" else 1
+            if burst > 1:
+                decoys = [_scaled(inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
+                run = functools.partial(self._followed_by, run, function, decoys)
             self._deliver_late(slots, request)
             with guards.mode if guards else ExitStack():
                 result, elapsed_us = start_call(run, self._device, request.clock)
                 started = set(threading.enumerate()) - threads
                 outputs = take_apart(result)
             reply = self._export(outputs.tensors)
-            reply |= {"time_us": elapsed_us(), "peak_bytes": peak()}
+            reply |= {"time_us": elapsed_us() / burst, "peak_bytes": peak()}
             if "needs" in reply:
                 return reply
             faults = self._faults(outputs, reply["outputs"], inputs, settle=guards is not None)
@@ -139,12 +151,17 @@ class Server:
         The call is made on other values, so that nothing kept from it can answer the timed one.
         """
         with suppress(Exception):  # a fault of the kernel's shows in the call that counts
-            decoys = copied(inputs)
-            for tensor in tensors_in(decoys).values():
-                if tensor.is_floating_point():
-                    without_broadcast(tensor.detach()).mul_(0.5)
-            with self._call.using(decoys) as (args, kwargs):
-                function(*args, **kwargs)
+            self._call_on(function, _scaled(inputs, 0.5))
+
+    def _call_on(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        with self._call.using(inputs) as (args, kwargs):
+            function(*args, **kwargs)
+
+    def _followed_by(self, run: Callable[[], Any], function: Callable[..., Any], decoys: list[Inputs]) -> Any:
+        result = run()
+        for inputs in decoys:
+            self._call_on(function, inputs)
+        return result
 
     def _warm_up(self, request: Request, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
