@@ -147,6 +147,25 @@ def test_a_second_patch_to_one_file_shares_the_helpers(project):
     assert "def _fast_f(" in twice and "def _fast_g(" in twice
 
 
+@pytest.mark.parametrize(
+    ("body", "operators", "is_offered"),
+    [("x.relu() * 2", 2, False), ("x.softmax(-1)", 1, True), ("(x @ x).relu() * 2", 3, True)],
+)
+def test_inductor_for_a_whole_function_is_left_to_the_one_line_patch(project, body, operators, is_offered):
+    problem = structure_for(project, f"def f(x):\n    return {body}\n", lambda n: n["f"], torch.randn(8, 8))._problem
+    structure = Structure(
+        dataclasses.replace(
+            problem, is_plain_pytorch=True, profile=dataclasses.replace(problem.profile, operators=operators)
+        )
+    )
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+
+    while node := tree.select(structure.offers):
+        tree.add(node, structure.begin(node, tree)(), Evaluation("not-faster", "", 1.0))
+
+    assert any("(inductor)" in node.proposal.idea for node in tree.nodes) == is_offered
+
+
 def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(project):
     structure = structure_for(project, BLOCK, lambda names: names["Block"](), torch.randn(2, 4, 8, 8))
 
@@ -194,5 +213,7 @@ def test_a_patch_keeps_a_files_byte_order_mark_line_ends_and_tabs(project):
 
     patched = apply_diff(project.root, structure.begin(tree.root, tree)().diff)["kernel.py"]
 
-    assert patched.startswith("\ufeffimport torch\r\n") and patched.count("\n") == patched.count("\r\n")
+    assert patched.startswith("\ufeffimport functools\r\n\r\nimport torch\r\n") and patched.count(
+        "\n"
+    ) == patched.count("\r\n")
     assert compile(patched.encode(), "kernel.py", "exec")

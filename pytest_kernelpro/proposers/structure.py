@@ -3,7 +3,8 @@
 import ast
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pytest_kernelpro.errors import ProposerError
@@ -139,7 +140,7 @@ def _inserted(path: FastPath, text: str, holder: ast.stmt, function: ast.Functio
         line for key, code in missing.items() if key not in path.imports for line in (*code.split("\n"), "", "")
     ]
     if imports:
-        edits.insert_at_line((imports[-1].end_lineno or 0) + 1, new_imports)
+        _add_imports(edits, imports, new_imports)
     edits.insert_before(holder, definitions if imports else [*new_imports, "", "", *definitions], above_comments=True)
     used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     used |= {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
@@ -149,6 +150,20 @@ def _inserted(path: FastPath, text: str, holder: ast.stmt, function: ast.Functio
         first, [f"if ({result} := {path.call}) is not None:", f"    return {result}"], above_comments=True
     )
     return edits.result()
+
+
+def _add_imports(edits: Edits, present: Sequence[ast.stmt], new: list[str]) -> None:
+    """The standard library's go with their like, above the others."""
+    standard = [line for line in new if _is_standard(ast.parse(line).body[0])]
+    if leading := list(itertools.takewhile(_is_standard, present)):
+        edits.insert_at_line((leading[-1].end_lineno or 0) + 1, standard)
+    elif standard:
+        edits.insert_at_line(present[0].lineno, [*standard, ""])
+    edits.insert_at_line((present[-1].end_lineno or 0) + 1, [line for line in new if line not in standard])
+
+
+def _is_standard(statement: ast.stmt) -> bool:
+    return ast.unparse(statement).split()[1].partition(".")[0] in sys.stdlib_module_names
 
 
 def _bindings(statement: ast.stmt) -> dict[str, str]:

@@ -12,8 +12,8 @@ from pytest_kernelpro.structure.python_text import Names, literal, wrapped
 from pytest_kernelpro.structure.region import Config, Region, render
 
 _IMPORTS = {
-    r"\bmath\.": "import math",
     r"\bfunctools\.": "import functools",
+    r"\bmath\.": "import math",
     r"\btorch\.": "import torch",
     r"\btriton\.": "import triton",
     r"\btl\.": "import triton.language as tl",

@@ -34,7 +34,7 @@ INFIX = {
     operator.ge: ">=",
 }
 PREFIX = {operator.neg: "-", operator.invert: "~"}
-_RESULT_NAMES = {"add": "added", "getitem": "part", "truediv": "div", "neg": "negated"}
+_RESULT_NAMES = {"add": "added", "getitem": "part", "truediv": "div", "neg": "negated", "pow": "power"}
 
 
 @functools.cache
