@@ -127,6 +127,15 @@ def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, m
     assert [row.speedup for row in (*suite.run(tasks, jobs=2), *suite.stored())] == [2.0, 2.0]
 
 
+def test_a_task_that_lost_its_candidates_to_a_full_card_is_not_done(project, monkeypatch):
+    tasks = find_tasks([project.write("suite/1.py", TASK.format(body="self.layer(x)")).root / "suite"])
+    monkeypatch.setattr(rows, "ran_out_of_memory", lambda _: True)
+
+    (row,) = Suite(project.root / "out", {"counters": False}).run(tasks)
+
+    assert row.failed and row.note.startswith("it ran out of memory; see ")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -166,6 +166,25 @@ def test_inductor_for_a_whole_function_is_left_to_the_one_line_patch(project, bo
     assert any("(inductor)" in node.proposal.idea for node in tree.nodes) == is_offered
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_dropped"),
+    [
+        ("mean(1, True)", "logsumexp(1, True)", True),
+        ("amax((1, 2), True)", "logsumexp(-1, True)", True),
+        ("mean(1, True)", "logsumexp(2, True)", False),
+        ("mean(1)", "logsumexp(1, True)", False),
+        ("mean(1, True)", "logsumexp(1)", False),
+        ("softmax(0)", "logsumexp(0, True)", False),
+    ],
+)
+def test_a_summary_of_one_value_is_dropped(project, first, second, is_dropped):
+    source = f"def f(x):\n    return (x.relu() * 2).{first}.{second}\n"
+
+    graph = structure_for(project, source, lambda names: names["f"], torch.randn(1, 8, 8))._traced.graph
+
+    assert ("logsumexp" not in str(graph)) == is_dropped
+
+
 def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(project):
     structure = structure_for(project, BLOCK, lambda names: names["Block"](), torch.randn(2, 4, 8, 8))
 

@@ -117,6 +117,8 @@ class Suite:
             row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)
         except (ConfigError, ValueError):
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
+        if was_cramped and not row.found_by:  # on a card with more room it may yet win
+            row = dataclasses.replace(row, note="it ran out of memory", failed=True)
         if row.failed:
             return dataclasses.replace(row, note=f"{row.note}; see {project / LOG}"), was_cramped
         return self._with_baselines(project, row) if row.compile_us is None else row, was_cramped

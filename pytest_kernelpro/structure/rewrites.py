@@ -22,9 +22,12 @@ from pytest_kernelpro.structure.graph import (
     shape_of,
 )
 from pytest_kernelpro.structure.pointwise import FLOATS
+from pytest_kernelpro.structure.reductions import reduction_of
 
 # A channel's plane must fill a block of threads, or PyTorch's own norms are faster.
 _LEAST_PLANE = 256
+# Each of these gives one value for a row, and for a row of one value that value.
+_SUMMARIES = ("sum", "mean", "amax", "amin", "logsumexp")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # With the rank of a batch.
 _INSTANCE_NORMS: dict[type, int] = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
@@ -59,6 +62,17 @@ def _values_only(node: Node) -> None:
     for user in list(node.users):
         replace(user, values)
     node.graph.erase_node(node)
+
+
+def _reduced_already(node: Node) -> None:
+    """A second summary over dimensions that the first has left at size 1 changes nothing."""
+    second = reduction_of(node)
+    first = second and operator_of(second.source) in _SUMMARIES and reduction_of(second.source)
+    if not second or not first or len(second.source.users) > 1 or not set(second.dims) <= set(first.dims):
+        return
+    keeps_dims = len(shape_of(first.source)) == len(shape_of(second.source)) == len(shape_of(node))
+    if keeps_dims and example(node).dtype == example(second.source).dtype:
+        replace(node, second.source)
 
 
 def _mean_of_planes(node: Node) -> None:
@@ -126,6 +140,7 @@ def _cross_entropy(node: Node) -> None:
 _REWRITES: dict[str, Callable[[Node], None]] = {
     "max": _values_only,
     "min": _values_only,
+    **dict.fromkeys(_SUMMARIES, _reduced_already),
     "group_norm": _group_norm,
     "cross_entropy": _cross_entropy,
     **{f"adaptive_avg_pool{rank}d": _mean_of_planes for rank in (1, 2, 3)},

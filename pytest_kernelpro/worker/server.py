@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
+from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_argument, tensors_in
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
@@ -33,6 +33,13 @@ def _scaled(inputs: Inputs, factor: float) -> Inputs:
         if tensor.is_floating_point():
             without_broadcast(tensor.detach()).mul_(factor)
     return decoys
+
+
+def _followed_by(run: Callable[[], Any], later: list[Callable[[], Any]]) -> Any:
+    result = run()
+    for call in later:
+        call()
+    return result
 
 
 class Server:
@@ -114,8 +121,8 @@ class Server:
                 )
             burst = request.burst if request.clock == "wall" else 1
             if burst > 1:
-                decoys = [_scaled(inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
-                run = functools.partial(self._followed_by, run, function, decoys)
+                later = [self._on_other_values(function, inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
+                run = functools.partial(_followed_by, run, later)
             self._deliver_late(slots, request)
             with guards.mode if guards else ExitStack():
                 result, elapsed_us = start_call(run, self._device, request.clock)
@@ -150,18 +157,15 @@ class Server:
 
         The call is made on other values, so that nothing kept from it can answer the timed one.
         """
-        with suppress(Exception):  # a fault of the kernel's shows in the call that counts
-            self._call_on(function, _scaled(inputs, 0.5))
-
-    def _call_on(self, function: Callable[..., Any], inputs: Inputs) -> None:
-        with self._call.using(inputs) as (args, kwargs):
+        # A fault of the kernel's shows in the call that counts.
+        with suppress(Exception), self._call.using(_scaled(inputs, 0.5)) as (args, kwargs):
             function(*args, **kwargs)
 
-    def _followed_by(self, run: Callable[[], Any], function: Callable[..., Any], decoys: list[Inputs]) -> Any:
-        result = run()
-        for inputs in decoys:
-            self._call_on(function, inputs)
-        return result
+    def _on_other_values(self, function: Callable[..., Any], inputs: Inputs, factor: float) -> Callable[[], Any]:
+        """Of its arguments only: swapping a module's tensors would take the host longer than many a call."""
+        arguments = _scaled({name: value for name, value in inputs.items() if is_argument(name)}, factor)
+        with self._call.using(inputs | arguments) as (args, kwargs):
+            return functools.partial(function, *args, **kwargs)
 
     def _warm_up(self, request: Request, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
