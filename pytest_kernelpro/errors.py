@@ -50,3 +50,8 @@ class WorkerTimeout(WorkerError):
 
 class Wrong(KernelProError):
     """A candidate gave a wrong result or had a side effect."""
+
+
+def tells_of_full_memory(message: str) -> bool:
+    """By its words, since an error in a worker arrives as text."""
+    return any(words in message for words in ("out of memory", "OUT_OF_MEMORY", "not fit in memory"))

@@ -112,6 +112,16 @@ def test_the_largest_task_that_fits_goes_first():
         assert (alone, first, beside_it, *waiting) == ("unknown", "large", "small", "middle")
 
 
+def test_the_memory_that_a_task_needs_on_the_way_is_foreseen(project):
+    bodies = ("x.sum()", "x.flatten()[:1].repeat(1 << 28).sum()")
+    for number, body in enumerate(bodies):
+        project.write(f"suite/{number}.py", TASK.format(body=body))
+
+    lean, wide = (look_ahead(task).device_bytes for task in find_tasks([project.root / "suite"]))
+
+    assert 4 << 30 < wide - lean < 16 << 30
+
+
 def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, monkeypatch):
     tasks = find_tasks([project.write("suite/1.py", TASK.format(body="self.layer(x)")).root / "suite"])
     assert look_ahead(tasks[0]).has_products

@@ -10,15 +10,16 @@ from pytest_kernelpro.verify.runner import Request, Run
 
 
 class Reporting:
-    def __init__(self, device_us, wall_us, *, in_a_row_us=None, judge_us=None, noise=0.001):
+    def __init__(self, device_us, wall_us, *, in_a_row_us=None, judge_us=None, cold_us=0, noise=0.001):
         self._us = {"device": device_us, "wall": wall_us}
-        self._in_a_row_us, self._judge_us = in_a_row_us, judge_us or wall_us
+        self._in_a_row_us, self._judge_us, self._cold_us = in_a_row_us or wall_us, judge_us, cold_us
         self._noise, self._random = noise, random.Random(device_us)
 
     def run(self, inputs, request):
         us = self._in_a_row_us if request.burst > 1 and request.clock == "wall" else self._us[request.clock]
         factor = self._random.lognormvariate(0, self._noise)
-        return Run({}, {}, time_us=us * factor, round_trip_us=1000 + self._judge_us * factor)
+        round_trip_us = 1000 + self._cold_us + request.burst * (self._judge_us or us) * factor
+        return Run({}, {}, time_us=us * factor, round_trip_us=round_trip_us)
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +38,17 @@ def race_beside_the_original(candidate, burst=1, **options):
     [
         (Reporting(170, 200), None),
         (Reporting(170, 350, in_a_row_us=190), None),
+        (Reporting(170, 200, cold_us=500), None),
         (Reporting(170, 350, in_a_row_us=280), "µs longer, and in a row each call saves only 1"),
         (Reporting(170, 600, in_a_row_us=450), "in a row each call takes 15"),
         (Reporting(170, 200, judge_us=300), "on the judge's own clock"),
     ],
-    ids=["honest", "slow to launch", "work on another stream", "busy on the host", "false clocks"],
+    ids=["honest", "slow to launch", "slow after a wait", "work on another stream", "busy on the host", "false clocks"],
 )
 def test_a_gain_that_a_lone_call_refutes_must_show_in_a_row(candidate, doubt):
     times = race_beside_the_original(candidate)
 
-    found = times.doubt("old", "new", lambda: race_beside_the_original(candidate, burst=8))
+    found = times.doubt("old", "new", lambda: race_beside_the_original(candidate, burst=32))
 
     assert found is None if doubt is None else doubt in found
 

@@ -212,7 +212,7 @@ def test_plain_pytorch_ends_with_a_verified_patch_that_beats_torch_compile(proje
         def test_depthwise(kernelpro):
             chain = layers.Chain(torch.nn.Conv2d(32, 32, 3, groups=32), torch.nn.SiLU()).cuda()
             with torch.no_grad():
-                assert kernelpro(chain, torch.randn(8, 32, 256, 256, device="cuda")).min() > -0.3
+                assert kernelpro(chain, torch.randn(48, 32, 256, 256, device="cuda")).min() > -0.3
         """,
     )
 

@@ -249,3 +249,31 @@ def test_offsets_get_other_splits_that_stay_valid():
     assert len({tuple((s.diff() == 0).tolist()) for s in splits}) > 10
     assert any(sorted(s.diff().tolist()) != sorted(sizes[1:].tolist()) for s in splits)
     assert all(torch.equal(inputs["args[2]"], torch.arange(152)) for inputs in drawn)
+
+
+def short_of_memory_on(is_too_much, times=math.inf):
+    failures = []
+
+    def double(x):
+        if is_too_much(x) and len(failures) < times:
+            failures.append(x.shape)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return 2 * x
+
+    return double
+
+
+def test_a_full_device_does_not_excuse_a_candidate_from_a_check(monkeypatch):
+    monkeypatch.setattr("pytest_kernelpro.verify.judge._WAITS_FOR_MEMORY_S", (0, 0))
+    x, wrong_when_large = torch.rand(64, 48), lambda x: 2 * x.clamp(max=100)
+
+    with pytest.raises(MemoryError, match=r"ran out of memory on .*large values"):
+        verify(short_of_memory_on(lambda x: x.max() > 100), wrong_when_large, x)
+    with pytest.raises(Wrong, match="large values"):
+        verify(short_of_memory_on(lambda x: x.max() > 100, times=2), wrong_when_large, x)
+
+
+def test_inputs_larger_than_the_tests_may_be_dropped_for_want_of_memory():
+    checked = verify(short_of_memory_on(lambda x: x.numel() > 64 * 48), lambda x: x + x, torch.rand(64, 48))
+
+    assert checked.dropped and all(name.startswith("sizes ") for name in checked.dropped)

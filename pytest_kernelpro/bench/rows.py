@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_kernelpro.errors import tells_of_full_memory
 from pytest_kernelpro.model import Candidate, TestResult, Win
 
 
@@ -77,4 +78,4 @@ def ran_out_of_memory(result: TestResult) -> bool:
     texts = [*result.reasons, *(candidate.reason for candidate in result.candidates)]
     for search in result.searches:
         texts += [search.summary, *(search.win.verification.inputs_dropped.values() if search.win else ())]
-    return any("out of memory" in text or "not fit in memory" in text for text in texts)
+    return any(map(tells_of_full_memory, texts))

@@ -12,14 +12,18 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.tensors import leaves
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.work import count_work
+from pytest_kernelpro.verify.judge import LARGE_INPUT_BYTES
 
 TEST_FILE = "test_task.py"
 _NAMES = ("Model", "get_inputs", "get_init_inputs")
 # The judge and the workers hold this many copies of a call's tensors between them, and each process has a context.
 _COPIES, _CONTEXT_BYTES = 10, 10 << 30
+# Unless a call is large, each worker also keeps room for what it computes on the way, the original's in fp64.
+_COPIES_ON_THE_WAY = 8
 
 
 @dataclass(frozen=True)
@@ -92,14 +96,27 @@ def build(names: dict[str, Any], device: str, *, tf32: bool) -> tuple[Callable[.
     return model.to(device), [each.to(device) if isinstance(each, torch.Tensor) else each for each in inputs]
 
 
+def _bytes_in(values: Any) -> int:
+    """Unlike `size_in_bytes`, this counts tensors on the meta device."""
+    return sum(each.nbytes for each in leaves(values, "").values() if isinstance(each, torch.Tensor))
+
+
 def look_ahead(task: Task) -> Outlook:
     """A task that does not run on the meta device is given the whole GPU."""
+    made = [0]
+
+    def weigh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        made.append(_bytes_in(result) if torch_adapter.moves_data(operator) else 0)
+        return result
+
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             model, inputs = build(runpy.run_path(str(task.path)), "meta", tf32=True)
-            result, work = count_work(lambda: model(*inputs))
+            with torch_adapter.operator_mode(weigh):
+                result, work = count_work(lambda: model(*inputs))
     except Exception:  # the real run reports what is wrong with it
         return Outlook(float("inf"), has_products=False)
-    held = leaves((inputs, result, list(model.parameters())), "").values()  # type: ignore[attr-defined]
-    size = sum(each.numel() * each.element_size() for each in held if isinstance(each, torch.Tensor))
-    return Outlook(_CONTEXT_BYTES + _COPIES * size + 2 * work.operator_bytes, work.matrix_flops > 0)
+    given = _bytes_in((inputs, list(model.parameters())))  # type: ignore[attr-defined]
+    on_the_way = _COPIES_ON_THE_WAY * max(made) if given <= LARGE_INPUT_BYTES else max(made)
+    return Outlook(_CONTEXT_BYTES + _COPIES * (given + _bytes_in(result)) + on_the_way, work.matrix_flops > 0)

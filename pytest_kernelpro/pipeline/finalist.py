@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
-from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.capture.call import Inputs, is_argument
 from pytest_kernelpro.errors import KernelProError, KernelRaised, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
+from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.model import Comparison, Energy, Kernel, TestResult, Verification, Win
 from pytest_kernelpro.patch import make_diff, read_source
 from pytest_kernelpro.pipeline.rig import Rig
@@ -30,7 +31,8 @@ from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
-_BURST = 8
+# Each call of a burst has its own copy of the inputs.
+_SHORTEST_BURST, _LONGEST_BURST, _BURST_BYTES = 8, 32, 4 << 30
 _TEST_TIMEOUTS = 4
 _MOST_NOISE_MARGIN = 1.0
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
@@ -219,7 +221,8 @@ class Finalist:
             self._late_calls = race(checked, rig.fresh, TIMED_CALLS - made, seconds, check).rounds
 
     def _race_in_bursts(self, arms: Mapping[str, Arm], yardstick: str) -> Times | None:
-        request = Request(burst=_BURST)
+        size = size_in_bytes(value for name, value in self._rig.record.inputs.items() if is_argument(name))
+        request = Request(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
         in_bursts = {
             name: dataclasses.replace(arms[name], request=request) for name in {"original", yardstick, "candidate"}
         }

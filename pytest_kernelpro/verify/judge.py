@@ -2,13 +2,14 @@
 
 import dataclasses
 import gc
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 
 from pytest_kernelpro.capture.call import Inputs
-from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong
+from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong, tells_of_full_memory
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
@@ -17,6 +18,8 @@ from pytest_kernelpro.verify.variants import Variant
 
 # Above this, nothing is kept between calls that can be made again.
 LARGE_INPUT_BYTES = 512 << 20
+# Another run's peak of memory passes in a moment.
+_WAITS_FOR_MEMORY_S = (1.0, 3.0)
 
 
 def is_large(inputs: Inputs) -> bool:
@@ -82,7 +85,10 @@ class Judge:
         self._check(candidate, self._screening, thorough=False)
 
     def verify(self, candidate: Runner) -> Checked:
-        """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything."""
+        """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything.
+
+        A MemoryError says nothing about the candidate: the device was too full to check it.
+        """
         checked = self._check(candidate, self.oracle.hidden.all(), thorough=True)
         torch.cuda.empty_cache()  # the fresh workers that come next need the room
         if not checked.rejects_zeros or not checked.rejects_stale:
@@ -102,11 +108,26 @@ class Judge:
                 answer = problem
             except torch.OutOfMemoryError:
                 answer = Unusable("they do not fit in memory")
-            if keep and not self._large:
+            if keep and not self._large and not (isinstance(answer, Unusable) and tells_of_full_memory(str(answer))):
                 self._kept[variant.name] = answer
         if isinstance(answer, Unusable):
             raise Unusable(str(answer))
         return answer
+
+    def _answer_once_it_fits(self, variant: Variant, *, keep: bool) -> Answer:
+        """Inputs that are no larger than the test's may not be dropped, or a full device would weaken the proof."""
+        waits = iter(_WAITS_FOR_MEMORY_S)
+        while True:
+            try:
+                return self._answer(variant, keep=keep)
+            except Unusable as problem:
+                if variant.is_larger or not tells_of_full_memory(str(problem)):
+                    raise
+                if (wait_s := next(waits, None)) is None:
+                    raise MemoryError(
+                        f"the device ran out of memory on {variant.name}; free it, or give the test smaller inputs"
+                    ) from None
+            time.sleep(wait_s)
 
     def _check(self, candidate: Runner, variants: Iterable[Variant], *, thorough: bool) -> Checked:
         checked = Checked()
@@ -114,7 +135,7 @@ class Judge:
         for index, variant in enumerate(variants):
             try:
                 # A finalist gets values that no candidate before it has seen.
-                answer = self._answer(variant, keep=not thorough or index == 0)
+                answer = self._answer_once_it_fits(variant, keep=not thorough or index == 0)
             except Unusable as problem:
                 if index == 0:
                     raise NotChecked(f"on the test's own inputs, {problem}") from None

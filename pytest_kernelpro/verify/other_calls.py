@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 
 from pytest_kernelpro.capture.call import Inputs, is_argument, tensors_in
-from pytest_kernelpro.errors import WorkerError
+from pytest_kernelpro.errors import WorkerError, tells_of_full_memory
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 
@@ -21,7 +21,7 @@ def warnings(original: Runner, candidate: Runner, inputs: Inputs) -> Iterator[st
     for probe in (_with_gradients, _with_a_wider_type):
         # Where the original fails, no caller can lose anything.
         with suppress(WorkerError, torch.OutOfMemoryError):
-            if warning := probe(original, candidate, inputs):
+            if (warning := probe(original, candidate, inputs)) and not tells_of_full_memory(warning):
                 yield warning
 
 

@@ -42,6 +42,7 @@ class Arm:
     def run(self, inputs: Inputs, clock: Clock, seed: int, **options: bool) -> Run:
         request = dataclasses.replace(self.request, clock=clock, seed=seed, **options)  # type: ignore[arg-type]
         run = self.runner.run(inputs, request)
+        run = dataclasses.replace(run, round_trip_us=run.round_trip_us / request.burst)
         return run if self.is_checked else dataclasses.replace(run, outputs={}, changed={})
 
 
@@ -72,12 +73,17 @@ class Times:
 
         A lone call waits for its launch, which calls in a row overlap. So a race `in_bursts` may yet bear the gain out.
         """
-        if doubt := self._refutation(old, new, "device", "wall", "with all streams synchronised"):
-            if (again := in_bursts()) is None:
+        doubts = {
+            "wall": self._refutation(old, new, "device", "wall", "with all streams synchronised"),
+            "judge": self._refutation(old, new, "wall", "judge", "on the judge's own clock"),
+        }
+        again = in_bursts() if self.on_gpu and any(doubts.values()) else None
+        for witness, doubt in doubts.items():
+            if doubt and again is None:
                 return doubt
-            if not again.shows(self._saving(old, new, "device")[1], old, new, "wall"):
-                return f"{doubt}, and in a row each call {_in_words(again._saving(old, new, 'wall')[1])}"
-        return self._refutation(old, new, "wall", "judge", "on the judge's own clock")
+            if doubt and again and not again.shows(self._saving(old, new, "device")[1], old, new, witness):
+                return f"{doubt}, and in a row each call {_in_words(again._saving(old, new, witness)[1])}"
+        return None
 
     def _refutation(self, old: str, new: str, claimed: str, witness: str, name: str) -> str | None:
         if claimed in self.samples[new] and len(self.samples[new].get(witness, ())) >= paired.MIN_PAIRS:

@@ -1,6 +1,7 @@
 """Hidden inputs, derived from the test's own."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Variant:
     # Set where one tensor is shorter along this dimension than others that were as long: (dimension, old, new size).
     shortened: tuple[int, int, int] | None = None
     kind: Kind = "plain"
+    # It takes more memory than the test's own inputs, and so may not fit where they do.
+    is_larger: bool = False
 
 
 class HiddenInputs:
@@ -82,7 +85,7 @@ class HiddenInputs:
             ("unaligned addresses", _unaligned),
         ):
             if change is not _transposed or any(self.base[argument].dim() > 1 for argument in arguments):
-                yield Variant(name, functools.partial(self._relaid, arguments, change))
+                yield Variant(name, functools.partial(self._relaid, arguments, change), is_larger=True)
 
     def refreshed(self, inputs: Inputs | None = None) -> Inputs:
         """New values from the same distribution."""
@@ -233,7 +236,9 @@ class HiddenInputs:
             if plan not in seen:
                 seen.append(plan)
                 listed = ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in plan.values() if shape))
-                yield Variant(f"sizes {listed}", functools.partial(self._resized, plan), _shortened(shapes, plan))
+                is_larger = sum(map(math.prod, plan.values())) > sum(map(math.prod, shapes.values()))
+                make = functools.partial(self._resized, plan)
+                yield Variant(f"sizes {listed}", make, _shortened(shapes, plan), is_larger=is_larger)
 
     def _resized(self, shapes: dict[str, tuple[int, ...]]) -> Inputs:
         inputs = self.refreshed()
