@@ -55,6 +55,8 @@ CASES = {
     "softmax-of-long-rows": (lambda: layers.softmax, normal((0, 40_000))),
     "cross-entropy": (lambda: layers.cross_entropy, labelled),
     "rotary": (lambda: layers.rotary, heads_first),
+    "rotary-of-one-tensor": (lambda: layers.rotary_by_chunks, normal((2, 0, 3, 20), (2, 0, 1, 20), (2, 0, 1, 20))),
+    "rotary-and-a-scale": (lambda: layers.scaled_rotary, normal((2, 3, 0, 32), (0, 32), (0, 32))),
     "layer-norm-with-two-results": (lambda: layers.add_then_norm, normal((0, 50), (0, 50), (50,), (50,))),
     "across-channels": (lambda: layers.across_channels, normal((0, 6, 5, 7))),
     "across-many-channels": (lambda: layers.across_channels, lambda n: [torch.randn(1, 520, 29 + n)]),
@@ -137,7 +139,9 @@ def run(make, inputs):
     planned = plan.plan(traced.graph)
     forms = {anchor: region.configs() for anchor, region in planned.regions.items()}
     seen = {"regions": [region.operators for region in planned.regions.values()], "errors": [], "launches": []}
-    for turn in range(max(map(len, forms.values()), default=1) if DEVICE == "cuda" else 1):
+    # The interpreter is slow, so there only the first, and those whose text differs in more than a tile's size.
+    streaming = [turn for configs in forms.values() for turn, config in enumerate(configs) if "streaming" in config]
+    for turn in range(max(map(len, forms.values()), default=1)) if DEVICE == "cuda" else (0, *streaming):
         choices = {anchor: configs[turn % len(configs)] for anchor, configs in forms.items()}
         if DEVICE == "cpu":  # the interpreter runs one block at a time, so blocks cannot wait for each other
             looped = {"form": "looped", "tile": 16384, "per_thread": 16, "loop_columns": 16384}

@@ -38,7 +38,8 @@ def test_kernels_give_pytorchs_results_on_the_traced_sizes_and_on_others(seen):
     bounds = {name: 2e-3 if any(word in name for word in TF32) else 2e-6 for name in CASES}
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == ["mean-of-a-linear-layer"]
-    assert {name for name in CASES if len(seen[name]["regions"]) != 1} == {"rotary", "residual-block-in-training"}
+    assert {name for name in CASES if len(seen[name]["regions"]) != 1} == {"residual-block-in-training"}
+    assert {name for name in CASES if seen[name]["regions"] == [["rotation"]]} == {"rotary", "rotary-of-one-tensor"}
 
 
 def structure_for(project, source, make, *inputs):
@@ -183,6 +184,28 @@ def test_a_summary_of_one_value_is_dropped(project, first, second, is_dropped):
     graph = structure_for(project, source, lambda names: names["f"], torch.randn(1, 8, 8))._traced.graph
 
     assert ("logsumexp" not in str(graph)) == is_dropped
+
+
+@pytest.mark.parametrize(
+    ("halves", "is_matched"),
+    [
+        ("-x[..., 8:], x[..., :8]", True),
+        ("-x.split(8, -1)[1], x.split(8, -1)[0]", True),
+        ("-x[..., :8], x[..., 8:]", False),
+        ("x[..., 8:], -x[..., :8]", False),
+        ("-x[..., 1::2], x[..., ::2]", False),
+        ("-x.chunk(2, -1)[0], x.chunk(2, -1)[1]", False),
+        ("-y[..., 8:], y[..., :8]", False),
+    ],
+)
+def test_only_a_true_rotation_gets_the_rotary_kernel(project, halves, is_matched):
+    source = f"def f(x, y, cos, sin):\n    return x * cos + torch.cat(({halves}), -1) * sin\n"
+    inputs = (*torch.randn(2, 2, 3, 5, 16), *torch.randn(2, 5, 16))
+
+    patched = first_patch(project, structure_for(project, source, lambda names: names["f"], *inputs))
+
+    assert ("_f_rotation_kernel" in patched) == is_matched
+    assert max(map(len, patched.splitlines())) <= 120
 
 
 def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(project):

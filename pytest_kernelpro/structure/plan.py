@@ -14,12 +14,14 @@ from pytest_kernelpro.structure.graph import expect, has_effect
 from pytest_kernelpro.structure.planes import Convolution, Window
 from pytest_kernelpro.structure.reductions import reduction_of
 from pytest_kernelpro.structure.region import Region
+from pytest_kernelpro.structure.rotary import Rotary
 from pytest_kernelpro.structure.rows import Rows
 
 # Those that gain the most from their neighbours choose first.
 _FINDERS: tuple[Callable[[Node], Region | None], ...] = (
     SummedLinear.around,
     Attention.around,
+    Rotary.around,
     Convolution.around,
     Window.around,
     lambda node: Rows.around(node) if reduction_of(node) else None,

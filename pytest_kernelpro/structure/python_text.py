@@ -156,8 +156,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def wrapped(line: str) -> list[str]:
-    """A long line, broken inside its last brackets."""
-    closing = re.search(r"[)}\]][:,]?$", line)
+    """A long line, broken inside its last brackets, or those before a final cast."""
+    closing = re.search(r"[)}\]](\.to\([\w.]+\))?[:,]?$", line)
     if len(line) <= WIDTH or not closing or "#" in line:
         return [line]
     depth, opening = 0, closing.start()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from torch.fx import Node
 
 from pytest_kernelpro.structure import pointwise
-from pytest_kernelpro.structure.body import Body
+from pytest_kernelpro.structure.body import Body, StreamingBody
 from pytest_kernelpro.structure.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
 from pytest_kernelpro.structure.launcher import launch_parts, product
@@ -24,7 +24,7 @@ _MOST_CHUNKS = 96
 _LEAST_RUN = 32
 
 
-def _halves(node: Node) -> list[Node]:
+def halves_of(node: Node) -> list[Node]:
     """The two equal halves that `cat` joins along the last dimension, as in a rotary embedding."""
     found = bound(node, lambda tensors, dim=0: (tensors, dim)) if operator_of(node) == "cat" else None
     if not found or not isinstance(found[0], tuple | list) or found[1] not in (-1, len(shape_of(node)) - 1):
@@ -86,24 +86,24 @@ class Rows(Fused):
         return super().is_fusible(node) or (not self.reduced and self._joins_whole_rows(node))
 
     def _joins_whole_rows(self, node: Node) -> bool:
-        return bool(_halves(node)) and shape_of(node)[-1] == self.sizes[self._rank - 1]
+        return bool(halves_of(node)) and shape_of(node)[-1] == self.sizes[self._rank - 1]
 
     def _frame_after(self, node: Node) -> Frame | None:
-        return None if _halves(node) else super()._frame_after(node)
+        return None if halves_of(node) else super()._frame_after(node)
 
     def reads(self, node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
-        if halves := _halves(node):
+        if halves := halves_of(node):
             return ((half, (*frame[:-1], self._rank)) for half in halves)
         return super().reads(node, frame)
 
     def expression(self, node: Node, value_of: Callable[[Node], str]) -> str:
-        if halves := _halves(node):
+        if halves := halves_of(node):
             return f"tl.where(column < half, {value_of(halves[0])}, {value_of(halves[1])})"
         return super().expression(node, value_of)
 
     @property
     def _has_halves(self) -> bool:
-        return any(map(_halves, self.members))
+        return any(map(halves_of, self.members))
 
     def _merged(self, dims: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Runs of dimensions that every tensor lets the kernel walk as one."""
@@ -149,7 +149,8 @@ class Rows(Fused):
             [_config("looped", tile, 16, columns=tile) for tile in (4096, 16384)] if rows >= _LEAST_LONG_ROWS else []
         )
         if width <= RESIDENT:
-            return [*(_config("resident", 2048, per_thread) for per_thread in (32, 16)), *looped[: width > 8192]]
+            resident = [_config("resident", 2048, per_thread) for per_thread in (32, 16)]
+            return [*resident, resident[-1] | {"streaming": True}, *looped[: width > 8192]]
         reads_twice = any(set(self.spanned(node, self.frames[node])) & set(self.reduced) for node in self.outputs)
         tiles = [tile for tile in (4096, 8192, 16384, RESIDENT) if width <= _MOST_CHUNKS * tile][:2]
         split = [_config("split", tile, per_thread) for tile in tiles for per_thread in (32, 64)]
@@ -173,7 +174,8 @@ class Rows(Fused):
         levels = [f"index{at}" for at in range(len(outer))] if len(outer) != 1 else ["outer" if inner else "row"]
         mask = "" if inner or form == "split" else "is_row"
         axes += [Axis(level, dims, level, mask) for level, dims in zip(levels, outer, strict=True)]
-        body = {"looped": LoopedBody, "split": SplitBody}.get(form, Body)(self, axes, names, "width", "in_row")
+        whole_rows = StreamingBody if config.get("streaming") else Body
+        body = {"looped": LoopedBody, "split": SplitBody}.get(form, whole_rows)(self, axes, names, "width", "in_row")
         body.compute_and_store()
         sizes, lead = self._sizes_from_operands(body)
         parts = launch_parts(body, sizes)
