@@ -76,6 +76,8 @@ def test_a_task_with_no_win_takes_its_baselines_from_the_screening_of_torch_comp
     )
 
     assert (row.speedup, row.eager_us, row.compile_us) == (1, result.profiles[0].median_us, 2 * row.eager_us)
+    refused = dataclasses.replace(result, searches=(search,), candidates=(dataclasses.replace(screened, speedup=1.0),))
+    assert rows.with_result(rows.Row("", "", TERMS), refused).compile_us is None
 
 
 def test_a_suite_runs_in_parts_that_add_up_and_a_broken_task_is_tried_again(project, monkeypatch, capsys):

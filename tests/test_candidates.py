@@ -120,3 +120,18 @@ def test_a_burst_is_on_other_values_each_time_and_gives_the_first_result(project
 
     assert (tmp_path / "calls").read_text().split()[-4:] == ["80", "70", "60", "50"]
     assert [output.tolist() for output in run.outputs.values()] == [[81, 81]]
+
+
+def test_a_full_device_ends_the_search_and_is_not_held_against_the_candidate(project):
+    table = TABLES["norm"]
+    project.copy("candidates/norm").edit(
+        "kernel.py",
+        "    rows = []",
+        "    if x.max() > 100:\n        raise torch.OutOfMemoryError('out of memory')\n    rows = []",
+    )
+
+    outcome = project.judge(*patched(project, table, next(iter(table["honest"].values()))))
+
+    assert outcome.status == 0 and not project.patches, outcome.output
+    assert "the device ran out of memory on " in outcome.test["searches"][0]["summary"]
+    assert outcome.test["candidates"][0]["reason"] == "it was not judged"

@@ -50,7 +50,9 @@ def with_result(row: Row, result: TestResult) -> Row:
         total_s=search.seconds,
     )
     if (win := search.win) is None:
-        if speedup := next((each.speedup for each in result.candidates if _is_just_compile(each)), None):
+        # Exactly 1.0 is no measurement: it marks a gain that the verifier did not believe.
+        measured = (each.speedup for each in result.candidates if _is_just_compile(each) and each.speedup != 1)
+        if speedup := next(measured, None):
             row = dataclasses.replace(row, eager_us=profile.median_us, compile_us=profile.median_us / speedup)
         faults = (each.reason for each in result.candidates if each.outcome in ("wrong", "crashed", "invalid"))
         note = "; ".join(
