@@ -5,34 +5,30 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
-from pytest_kernelpro.capture.call import Inputs, is_argument
-from pytest_kernelpro.errors import KernelProError, KernelRaised, NotChecked, WorkerError, Wrong
+from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
-from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.model import Comparison, Energy, Kernel, TestResult, Verification, Win
 from pytest_kernelpro.patch import make_diff, read_source
+from pytest_kernelpro.pipeline import races
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import in_words
 from pytest_kernelpro.pipeline.thrift import doubt_about_saving, doubt_about_tie
 from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify import other_calls
-from pytest_kernelpro.verify.race import Arm, Times, race
-from pytest_kernelpro.verify.runner import Request, Run
+from pytest_kernelpro.verify.race import Arm, Times
+from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
-_FIRST_ROUNDS, _FIRST_SECONDS = 60, 2.0
-# Each call of a burst has its own copy of the inputs.
-_SHORTEST_BURST, _LONGEST_BURST, _BURST_BYTES = 8, 32, 4 << 30
 _TEST_TIMEOUTS = 4
 _MOST_NOISE_MARGIN = 1.0
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
@@ -63,7 +59,7 @@ class Finalist:
         self._rig, self._files, self._energy = rig, files, energy
         self._may_tie = energy is not None and energy.may_tie
         self._is_tie = False
-        self._late_calls = 0
+        self._timed_calls = 0
         self.notes: list[str] = []
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
@@ -135,7 +131,7 @@ class Finalist:
                 original_peak_bytes=peaks[1],
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
                 sanitizer=sanitizer,
-                timed_calls=times.rounds + self._late_calls,
+                timed_calls=self._timed_calls,
                 warnings=warnings,
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
@@ -155,12 +151,6 @@ class Finalist:
             return ()
         return tuple(other_calls.warnings(rig.original, self._checked_worker, rig.hidden.base))
 
-    def _race(
-        self, arms: Mapping[str, Arm], rounds: int, seconds: float, is_enough: Callable[[Times], bool] = lambda _: False
-    ) -> Times:
-        with device_lock.exclusive(self._rig.record.device):
-            return race(arms, self._rig.fresh, rounds, seconds, self._rig.check_timed_call, is_enough)
-
     def _wait_for_workers(self) -> None:
         for worker in self._workers:
             if worker.job.subject and self._rig.holds(worker):
@@ -170,7 +160,7 @@ class Finalist:
         rig = self._rig
         self._wait_for_workers()
         arms = {"original": Arm(rig.original), "candidate": Arm(self._checked_worker)}
-        comparison = self._race(arms, _FIRST_ROUNDS, _FIRST_SECONDS).compare("original", "candidate")
+        comparison = races.short(rig, arms).compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + rig.settings.min_gain:
             raise NotFaster(
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
@@ -192,9 +182,7 @@ class Finalist:
                 arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
         for worker in (original, candidate):  # so that nothing compiles while the device is held for timing
             worker.run(rig.hidden.base, Request())
-        began = device_lock.clock()
-        times = self._race(arms, TIMED_CALLS, TIMED_SECONDS, lambda times: times.is_settled("original", "candidate"))
-        self._check_late_calls(arms, times.rounds, TIMED_SECONDS - (device_lock.clock() - began))
+        times, self._timed_calls = races.full(rig, arms, TIMED_CALLS, TIMED_SECONDS)
         noise = times.compare("original", "control")
         needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"
@@ -206,30 +194,10 @@ class Finalist:
             if lack := doubt_about_tie(times, yardstick, "candidate"):
                 raise NotFaster(f"{reason}, and {lack}", comparison.speedup)
             self._is_tie = True
-        if doubt := times.doubt(yardstick, "candidate", lambda: self._race_in_bursts(arms, yardstick)):
+        rivals = {name: arms[name] for name in ("original", yardstick, "candidate")}
+        if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(rig, rivals)):
             raise NotFaster(doubt, 1.0)
         return times, yardstick
-
-    def _check_late_calls(self, arms: Mapping[str, Arm], made: int, seconds: float) -> None:
-        """To the candidate they are timed calls like the rest. Their times are not needed, so others may run too."""
-        rig, checked = self._rig, {name: arm for name, arm in arms.items() if arm.is_checked}
-
-        def check(number: int, inputs: Inputs, seed: int, runs: Mapping[str, Run]) -> None:
-            rig.check_timed_call(made + number, inputs, seed, runs)
-
-        if made < TIMED_CALLS and seconds > 0:
-            self._late_calls = race(checked, rig.fresh, TIMED_CALLS - made, seconds, check).rounds
-
-    def _race_in_bursts(self, arms: Mapping[str, Arm], yardstick: str) -> Times | None:
-        size = size_in_bytes(value for name, value in self._rig.record.inputs.items() if is_argument(name))
-        request = Request(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
-        in_bursts = {
-            name: dataclasses.replace(arms[name], request=request) for name in {"original", yardstick, "candidate"}
-        }
-        try:
-            return self._race(in_bursts, _FIRST_ROUNDS, _FIRST_SECONDS)
-        except KernelRaised:  # so many copies of the inputs may not fit
-            return None
 
     def _energy_beside(self, timed: Comparison) -> Energy | None:
         """A speed-up stands whatever this finds. A tie stands only on a proven saving."""
