@@ -1,16 +1,15 @@
 """Each false candidate in fixtures/candidates is rejected for its true reason, and each honest one is accepted."""
 
-import contextlib
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+from noting_worker import noting_worker
 
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.verify.runner import Request
-from pytest_kernelpro.worker.client import Job, Worker
 
 TABLES = {
     path.parent.name: tomllib.loads(path.read_text())
@@ -102,20 +101,7 @@ def test_calls_are_still_checked_after_the_times_have_settled(project):
 
 
 def test_a_burst_is_on_other_values_each_time_and_gives_the_first_result(project, tmp_path):
-    source = f"""
-        def note(x):
-            with open({str(tmp_path / "calls")!r}, "a") as file:
-                print(int(x[0]), file=file)
-            return x + 1
-
-        def test_note(kernelpro):
-            kernelpro(note, __import__("torch").zeros(2))
-    """
-    root = project.write("test_note.py", source).root
-    (scratch := tmp_path / "scratch").mkdir()
-    job = Job(root, "test_note.py::test_note", None, root, {"call": 0}, {}, (), scratch, "process", 60)
-
-    with contextlib.closing(Worker(job, "original").load({})) as worker:
+    with noting_worker(project, tmp_path / "calls", end=" ") as worker:
         run = worker.run({"args[0]": torch.full((2,), 80.0)}, Request(clock="wall", burst=4))
 
     assert (tmp_path / "calls").read_text().split()[-4:] == ["80", "70", "60", "50"]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from noting_worker import noting_worker
 
 from pytest_kernelpro.errors import NotChecked, WorkerDied
 from pytest_kernelpro.measure.energy import PAIRS, Meter
@@ -23,7 +24,6 @@ from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.verify.race import Times
 from pytest_kernelpro.verify.runner import Request
-from pytest_kernelpro.worker.client import Job, Worker
 
 
 class Card:
@@ -183,19 +183,7 @@ def test_a_win_by_energy_is_never_called_a_speed_up(tmp_path):
 
 
 def test_a_worker_loops_on_the_judges_inputs(project, tmp_path):
-    source = f"""
-        def note(x):
-            with open({str(tmp_path / "calls")!r}, "a") as file:
-                file.write(str(int(x[0])))
-            return x + 1
-
-        def test_note(kernelpro):
-            kernelpro(note, __import__("torch").zeros(2))
-    """
-    root = project.write("test_note.py", source).root
-    (scratch := tmp_path / "scratch").mkdir()
-    job = Job(root, "test_note.py::test_note", None, root, {"call": 0}, {}, (), scratch, "process", 60)
-    with contextlib.closing(Worker(job, "original").load({})) as worker:
+    with noting_worker(project, tmp_path / "calls") as worker:
         with worker.looping({"args[0]": torch.full((2,), 7.0)}, 3) as batch:
             assert batch() + batch() == 6
         assert (tmp_path / "calls").read_text() == "7" * 6

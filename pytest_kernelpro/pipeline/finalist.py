@@ -23,8 +23,9 @@ from pytest_kernelpro.pipeline.thrift import doubt_about_saving, doubt_about_tie
 from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify import other_calls
-from pytest_kernelpro.verify.race import Arm, Times
+from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
@@ -59,7 +60,6 @@ class Finalist:
         self._rig, self._files, self._energy = rig, files, energy
         self._may_tie = energy is not None and energy.may_tie
         self._is_tie = False
-        self._timed_calls = 0
         self.notes: list[str] = []
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
@@ -108,7 +108,7 @@ class Finalist:
         self._time_once()
         warnings = self._warnings(node)
         rig.release(self._checked_worker)
-        times, yardstick = self._time_again(against_compile)
+        times, yardstick, timed_calls = self._time_again(against_compile)
         energy = self._energy_beside(times.compare(yardstick, "candidate"))
         rig.release(*self._fresh_pair)
         sanitizer, files, kernels_after = outside_checks or self._outside_checks()
@@ -131,7 +131,7 @@ class Finalist:
                 original_peak_bytes=peaks[1],
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
                 sanitizer=sanitizer,
-                timed_calls=self._timed_calls,
+                timed_calls=timed_calls,
                 warnings=warnings,
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
@@ -166,10 +166,10 @@ class Finalist:
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
 
-    def _time_again(self, against_compile: bool) -> tuple[Times, str]:
+    def _time_again(self, against_compile: bool) -> tuple[Times, str, int]:
         """In new processes. A second copy of the original shows how much two processes differ on this machine.
 
-        Gives the times, and the arm of whichever original was faster.
+        Gives the times, the arm of whichever original was faster, and how many calls were checked.
         """
         rig = self._rig
         original, candidate = self._fresh_pair
@@ -182,7 +182,7 @@ class Finalist:
                 arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
         for worker in (original, candidate):  # so that nothing compiles while the device is held for timing
             worker.run(rig.hidden.base, Request())
-        times, self._timed_calls = races.full(rig, arms, TIMED_CALLS, TIMED_SECONDS)
+        times, timed_calls = races.full(rig, arms, TIMED_CALLS, TIMED_SECONDS)
         noise = times.compare("original", "control")
         needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"
@@ -197,7 +197,7 @@ class Finalist:
         rivals = {name: arms[name] for name in ("original", yardstick, "candidate")}
         if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(rig, rivals)):
             raise NotFaster(doubt, 1.0)
-        return times, yardstick
+        return times, yardstick, timed_calls
 
     def _energy_beside(self, timed: Comparison) -> Energy | None:
         """A speed-up stands whatever this finds. A tie stands only on a proven saving."""

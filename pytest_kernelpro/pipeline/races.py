@@ -1,4 +1,4 @@
-"""The kinds of race that a finalist runs on a rig."""
+"""The kinds of race that a candidate runs on a rig."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _SHORT_ROUNDS, _SHORT_SECONDS = 60, 2.0
 _SHORTEST_BURST, _LONGEST_BURST, _BURST_BYTES = 8, 32, 4 << 30
 
 
-def _alone(
+def alone(
     rig: Rig, arms: Mapping[str, Arm], rounds: int, seconds: float, is_enough: Callable[[Times], bool] = lambda _: False
 ) -> Times:
     with device_lock.exclusive(rig.record.device):
@@ -25,13 +25,13 @@ def _alone(
 
 
 def short(rig: Rig, arms: Mapping[str, Arm]) -> Times:
-    return _alone(rig, arms, _SHORT_ROUNDS, _SHORT_SECONDS)
+    return alone(rig, arms, _SHORT_ROUNDS, _SHORT_SECONDS)
 
 
 def full(rig: Rig, arms: Mapping[str, Arm], calls: int, seconds: float) -> tuple[Times, int]:
     """With the number of calls that were checked. Once the times have settled, others may use the device too."""
     began = device_lock.clock()
-    times = _alone(rig, arms, calls, seconds, lambda times: times.is_settled("original", "candidate"))
+    times = alone(rig, arms, calls, seconds, lambda times: times.is_settled("original", "candidate"))
     made, seconds_left = times.rounds, seconds - (device_lock.clock() - began)
     if made == calls or seconds_left <= 0:
         return times, made

@@ -21,12 +21,13 @@ from pytest_kernelpro.errors import (
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, Kernel
 from pytest_kernelpro.patch import apply_diff, read_source
+from pytest_kernelpro.pipeline import races
 from pytest_kernelpro.pipeline.feedback import feedback_on
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.proposers.source_edits import parse
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
-from pytest_kernelpro.verify.race import Arm, race
+from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker.client import Worker
 
@@ -136,9 +137,7 @@ class Screener:
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
         arms = {"original": Arm(rig.original), "candidate": Arm(worker)}
-        with device_lock.exclusive(rig.record.device):
-            times = race(arms, rig.fresh, _ROUNDS, _SECONDS, rig.check_timed_call)
-        comparison = times.compare("original", "candidate")
+        comparison = races.alone(rig, arms, _ROUNDS, _SECONDS).compare("original", "candidate")
         # So few pairs give a wide interval on a busy machine. A large gain goes on anyway, and the verifier decides.
         is_likely = comparison.low > 1 or comparison.speedup > _LARGE_GAIN
         is_faster = is_likely and comparison.speedup > 1 + rig.settings.min_gain
