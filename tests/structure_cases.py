@@ -52,6 +52,7 @@ CASES = {
     "rms-norm": (lambda: layers.rms_norm, normal((2, 0, 100), (100,))),
     "swiglu": (lambda: layers.swiglu, normal((0, 70), (0, 70))),
     "softmax-with-nan-and-infinity": (lambda: layers.softmax, with_specials),
+    "softmax-of-rows-that-fill-a-tile": (lambda: layers.softmax, normal((0, 64))),
     "softmax-of-long-rows": (lambda: layers.softmax, normal((0, 40_000))),
     "cross-entropy": (lambda: layers.cross_entropy, labelled),
     "rotary": (lambda: layers.rotary, heads_first),

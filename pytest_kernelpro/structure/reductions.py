@@ -141,7 +141,7 @@ _MATCHERS: dict[str, Callable[..., Reduction | None]] = {
     "amin": _simple(_plain("min")),
     "mean": _simple(lambda row, x: _finished(_mean(row, x))),
     "logsumexp": _simple(_exponential("tl.log({total}) + {peak}")),
-    "softmax": _softmax("tl.exp({x} - {peak}) / {total}"),
+    "softmax": _softmax("tl.exp({x} - {peak}) * (1 / {total})"),
     "log_softmax": _softmax("{x} - {peak} - tl.log({total})"),
     "var": _spread("{}"),
     "std": _spread("tl.sqrt_rn({})"),

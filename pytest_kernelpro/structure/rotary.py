@@ -119,7 +119,7 @@ class Rotary(Region):
         return sum(size_in_bytes(turn.x) + size_in_bytes(turn.result) for turn in self._turns)
 
     def configs(self) -> list[Config]:
-        return [{"per_thread": per_thread} for per_thread in (32, 16)]
+        return [{"per_thread": per_thread} for per_thread in (16, 32)]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
         common, first = self.common(name, names), self._turns[0]
