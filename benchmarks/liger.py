@@ -43,8 +43,8 @@ THEIRS = {
 
 
 def search(name: str, folder: Path, flags: list[str]) -> dict[str, object]:
-    """A folder that holds a result is not searched again."""
-    if not (folder / REPORT / "results.json").exists():
+    """A folder whose search came to its end is not searched again."""
+    if not (folder / PATCHED).exists():
         shutil.copytree(FIXTURE, folder, dirs_exist_ok=True)
         (folder / "pyproject.toml").write_text(SETTINGS)
         if run_pytest(folder, [f"test_llm_sizes.py::test_operation[{name}]", *flags]):
