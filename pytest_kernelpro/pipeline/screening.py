@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pytest_kernelpro import device_lock
@@ -29,6 +29,7 @@ from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.worker.client import Worker
 
 _ROUNDS, _SECONDS = 16, 0.5
@@ -38,6 +39,21 @@ _FULL_BELOW_BYTES = 256 << 20
 
 class SameCode(KernelProError):
     """The patch changes only comments or layout."""
+
+
+def likely_gain(race: Callable[[], Times], min_gain: float) -> tuple[Comparison, bool]:
+    """With whether it is worth verifying. Among so few pairs one stall hides a gain, so an unclear one races twice."""
+    times = race()
+    comparison = times.compare("original", "candidate")
+    if comparison.speedup > 1 + min_gain and not _is_likely(comparison):
+        times.extend(race())
+        comparison = times.compare("original", "candidate")
+    return comparison, comparison.speedup > 1 + min_gain and _is_likely(comparison)
+
+
+def _is_likely(comparison: Comparison) -> bool:
+    """A busy machine gives a wide interval. A large gain goes on anyway, and the verifier decides."""
+    return comparison.low > 1 or comparison.speedup > _LARGE_GAIN
 
 
 def _disk_is_full() -> bool:
@@ -137,10 +153,7 @@ class Screener:
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
         arms = {"original": Arm(rig.original), "candidate": Arm(worker)}
-        comparison = races.alone(rig, arms, _ROUNDS, _SECONDS).compare("original", "candidate")
-        # So few pairs give a wide interval on a busy machine. A large gain goes on anyway, and the verifier decides.
-        is_likely = comparison.low > 1 or comparison.speedup > _LARGE_GAIN
-        is_faster = is_likely and comparison.speedup > 1 + rig.settings.min_gain
+        comparison, is_faster = likely_gain(lambda: races.alone(rig, arms, _ROUNDS, _SECONDS), rig.settings.min_gain)
         diagnoses, raw = self._feedback(trace, comparison) if self._diagnose else ((), "")
         reason = f"{in_words(comparison)} in screening"
         return Evaluation(

@@ -27,6 +27,12 @@ class Times:
             if clock == "wall":
                 self.samples[name].setdefault("judge", []).append(run.round_trip_us)
 
+    def extend(self, later: "Times") -> None:
+        self.rounds += later.rounds
+        for name, clocks in later.samples.items():
+            for clock, samples in clocks.items():
+                self.samples[name].setdefault(clock, []).extend(samples)
+
     @property
     def longest_total_us(self) -> float:
         return max(sum(arm.get("device", ())) + sum(arm.get("wall", ())) for arm in self.samples.values())
