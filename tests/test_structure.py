@@ -239,7 +239,7 @@ def test_plain_pytorch_ends_with_a_verified_patch_that_beats_torch_compile(proje
         """,
     )
 
-    outcome = project.run("--kernelpro")
+    outcome = project.run("--kernelpro", "test_layers.py")
 
     assert outcome.test["searches"][0]["win"]["against_compile"]["verdict"] == "faster", outcome.output
 
