@@ -1,5 +1,6 @@
 """Timing one call."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -40,6 +41,17 @@ def _cache_filler(device: torch.device) -> torch.Tensor:
         return torch.empty(4 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.int8, device=device)
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    return ctypes.CDLL("libcuda.so.1") if torch.version.cuda else None
+
+
+def _unpin_cache() -> None:
+    """What a kernel loaded with `evict_last` would outlast the filler, and be there for its next call."""
+    if driver := _driver():
+        driver.cuCtxResetPersistingL2Cache()  # a card that cannot pin lines returns an error, and has none to unpin
+
+
 def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tuple[T, Callable[[], float]]:
     """Make the call, on a GPU with a cold L2. The second value waits for it, and gives its microseconds.
 
@@ -58,6 +70,7 @@ def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tupl
 
         def elapsed_us() -> float:
             _synchronize()
+            _unpin_cache()
             return float(_elapsed_ms(start, end)) * 1e3
 
         return result, elapsed_us
@@ -69,6 +82,8 @@ def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tupl
     if on_gpu:
         _synchronize()
     wall_us = (perf_counter_ns() - began) / 1e3
+    if on_gpu:
+        _unpin_cache()
     return result, lambda: wall_us
 
 
