@@ -27,8 +27,6 @@ def reduced(kind: str, value: str, axis: int | None) -> str:
 class Body:
     """For a kernel whose tile holds whole rows. `tile_axis` is the one along the row, and `in_row` is its mask."""
 
-    _STORE_OPTIONS = ""
-
     def __init__(
         self, region: Fused, axes: Sequence[Axis], names: Names, width: str = "", in_row: str = "", tile_axis: int = 1
     ) -> None:
@@ -119,7 +117,7 @@ class Body:
         value, (address, mask) = self.value(node, frame), self._address(node, frame)
         if not mask:  # a single place, and a value that may be a tile of one element
             address += " + tl.zeros((1, 1), tl.int32)"
-        self.write(f"tl.store({address}, {value}{mask}{self._STORE_OPTIONS})")
+        self.write(f"tl.store({address}, {value}{mask})")
 
     def masked(self, kind: str, value: Later) -> str:
         return f"tl.where({self.in_row}, {value()}, {NEUTRAL[kind]})"
@@ -133,9 +131,7 @@ class Body:
 
 
 class StreamingBody(Body):
-    """Every load is under way before the first statistic is waited for, and results do not stay in the cache."""
-
-    _STORE_OPTIONS = ', cache_modifier=".cs"'
+    """Every load is under way before the first statistic is waited for."""
 
     def compute_and_store(self) -> None:
         for node, frame in self.region.loaded():
