@@ -1,0 +1,28 @@
+"""What the clock asks of a GPU around a timed call, and in which order."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from pytest_kernelpro.measure import clock
+
+
+@pytest.mark.parametrize(
+    ("kind", "until_the_call"),
+    # The worker hands inputs over late, behind a held stream, so the device clock must not wait before the call.
+    [("device", ["fill", "hold", "record"]), ("wall", ["fill", "wait"])],
+)
+def test_pinned_lines_are_let_go_once_the_call_has_ended(monkeypatch, kind, until_the_call):
+    gpu = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "Event", mock.Mock())
+    monkeypatch.setattr(clock, "_cache_filler", lambda _: mock.Mock(zero_=gpu.fill))
+    monkeypatch.setattr(clock, "_driver", lambda: mock.Mock(cuCtxResetPersistingL2Cache=gpu.unpin))
+    monkeypatch.setattr(clock, "_elapsed_ms", lambda *_: 1.0)
+    for name, step in {"_synchronize": gpu.wait, "_record": gpu.record, "hold_stream": gpu.hold}.items():
+        monkeypatch.setattr(clock, name, step)
+
+    clock.start_call(gpu.run, torch.device("cuda"), kind)[1]()
+
+    steps = [name for name, *_ in gpu.mock_calls]
+    assert steps[: steps.index("run")] == until_the_call and steps[-2:] == ["wait", "unpin"]
