@@ -8,6 +8,7 @@ from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.source_edits import Edits, parse
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
+from pytest_kernelpro.wording import counted
 
 # More than this comes from a Python loop, which torch.compile would unroll for minutes.
 MAX_OPERATORS = 300
@@ -42,7 +43,7 @@ class Fusion:
         if not self._problem.is_plain_pytorch:
             return "it is not plain PyTorch code"
         if not 2 <= operators <= MAX_OPERATORS:
-            return f"it runs {operators} operators, and fusion takes 2 to {MAX_OPERATORS}"
+            return f"it runs {counted(operators, 'operator')}, and fusion takes 2 to {MAX_OPERATORS}"
         return "" if self._function else "it is not a `def` in one of its sources"
 
     def _next_step(self, node: Node) -> int | None:
