@@ -69,6 +69,26 @@ def test_the_search_outlives_its_candidates(project, scratch):
     assert not processes_under(scratch) and not list(scratch.glob("kernelpro-*"))
 
 
+def test_a_search_that_stopped_at_the_roofline_goes_on_if_its_finalist_is_refused(project, scratch):
+    # So that any real gain is near the roofline, whatever this machine's is.
+    project.write(
+        "near.py",
+        """
+        from pytest_kernelpro.search import loop
+
+        Budget, NEVER = loop.Budget, float("inf")
+        loop.Budget = lambda s, c, enough=NEVER, *rest: Budget(s, c, enough if enough == NEVER else 1.5, *rest)
+        """,
+    )
+    tiring = "def product(a, b, calls=[]):\n    calls.append(0)\n    return a @ b * (len(calls) < 100)\n"
+    with_replies(project, [tiring, GOOD], "max_candidates = 2")
+
+    outcome = project.run("--kernelpro", "-p", "near")
+
+    assert [(c["outcome"], c["verified"]) for c in outcome.test["candidates"]] == [("wrong", False), ("faster", True)]
+    assert outcome.output.index("verifying #1") < outcome.output.index("product #2"), outcome.output
+
+
 def test_a_killed_or_interrupted_run_leaves_no_worker_and_the_next_resumes(project, scratch):
     def stop_after(candidate, factor, number):
         shutil.rmtree(project.root.parent / "replies", ignore_errors=True)

@@ -68,6 +68,7 @@ class Optimiser:
         original = Evaluation("not-faster", "the original", 1.0, diagnoses, raw)
         self._tree = Tree(original, greedy=self._settings.search == "greedy")
         self._notes: list[str] = []
+        self._tokens = 0.0
         self._win: Win | None = None
         self._thrift: Thrift | None = None
 
@@ -142,10 +143,9 @@ class Optimiser:
             ending = ""
             if settings.tell:
                 self._take_replies(rig, journal, mailbox)
-            elif not settings.ask:
-                ending = f"; the search stopped as {self._search(rig, journal)}"
-            if (settings.tell or not settings.ask) and not settings.screen_only:
                 self._verify_best(rig, journal)
+            elif not settings.ask:
+                ending = f"; the search stopped as {self._search_and_verify(rig, journal)}"
             if settings.ask:
                 self._notes += [f"answer {path}" for path in mailbox.ask(settings.ask, settings.feedback)]
             self._notes += mailbox.notes
@@ -162,7 +162,16 @@ class Optimiser:
             search.add(node, proposal)
         screener.close()
 
-    def _search(self, rig: Rig, journal: Journal) -> str:
+    def _search_and_verify(self, rig: Rig, journal: Journal) -> str:
+        stopped = self._search(rig, journal)
+        self._verify_best(rig, journal)
+        if stopped == loop.AT_THE_ROOFLINE and not self._win and not self._settings.screen_only:
+            stopped = self._search(rig, journal, after_a_refusal=True)
+            self._verify_best(rig, journal)
+        self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
+        return stopped
+
+    def _search(self, rig: Rig, journal: Journal, *, after_a_refusal: bool = False) -> str:
         settings = self._settings
         ledger = Ledger(
             "the kernel's",
@@ -182,7 +191,7 @@ class Optimiser:
         names = [proposer.name for proposer in (*writers, *quick)]
         terms = repr((names, settings.budget, settings.max_candidates, settings.max_tokens, settings.max_dollars))
         terms += "" if self._stops_early else " to the end"
-        if journal.finished_with == terms:
+        if journal.finished_with == terms and not after_a_refusal:
             return "it had been done before, and the kernel is unchanged"
 
         def on_node(node: Node) -> None:
@@ -191,6 +200,8 @@ class Optimiser:
 
         screener = Screener(rig, self._problem.sources, self._tree, diagnose=bool(writers))
         budget = self._budget(journal, bool(writers))
+        if after_a_refusal:
+            budget = dataclasses.replace(budget, good_enough=math.inf)
         before = len(self._tree.nodes)
         with (
             device_lock.idle(),  # the screener takes the lock for each candidate
@@ -207,15 +218,20 @@ class Optimiser:
                 for writer in writers:
                     writer.model.stop()
                 screener.close()
-                self._allowance.seconds -= search.elapsed_s
-                self._allowance.candidates -= len(self._tree.nodes) - before
+                self._spend(search.elapsed_s, len(self._tree.nodes) - before)
         # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
         seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
         journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)
         if not search.was_hampered and not self._allowance.is_limited:
             journal.finish(terms)
-        self._notes += search.notes + ([f"{ledger.tokens:,.0f} tokens used"] if ledger.tokens else [])
+        self._notes += search.notes
+        self._tokens = ledger.tokens
         return stopped
+
+    def _spend(self, seconds: float, candidates: int) -> None:
+        self._allowance.seconds -= seconds
+        self._allowance.candidates -= candidates
+        self._share = (self._share[0] - seconds, self._share[1] - candidates)
 
     @property
     def _stops_early(self) -> bool:
@@ -244,6 +260,8 @@ class Optimiser:
         self._environment.say(f"{where}: {result}, {node.proposal.idea}")
 
     def _verify_best(self, rig: Rig, journal: Journal) -> None:
+        if self._settings.screen_only:
+            return
         if self._thrift:
             self._thrift.remember_in(journal)
         for node, may_tie in finalists(self._tree, self._thrift):

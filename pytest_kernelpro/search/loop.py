@@ -14,6 +14,7 @@ from pytest_kernelpro.search.tree import IMPROVEMENT, Evaluation, Node, Proposal
 T = TypeVar("T")
 # A slow proposer that gives this many useless replies in a row is dropped.
 MAX_UNUSABLE_REPLIES = 3
+AT_THE_ROOFLINE = "it is near the roofline"
 # A pool grows as its machines start.
 _LOOK_AGAIN_S = 1.0
 
@@ -111,7 +112,7 @@ class Search:
 
     def _reason_to_stop(self) -> str:
         if len(self.tree.nodes) > 1 and max(node.speedup for node in self.tree.nodes[1:]) >= self.budget.good_enough:
-            return "it is near the roofline"
+            return AT_THE_ROOFLINE
         if len(self.tree.nodes) > self.budget.candidates:
             return f"it reached the limit of {self.budget.candidates} candidates"
         return "its time was spent" if self.seconds_left <= 0 else ""
