@@ -92,7 +92,7 @@ def test_a_suite_runs_in_parts_that_add_up_and_a_broken_task_is_tried_again(proj
 
     output = capsys.readouterr().out
     assert "1 of 2 tasks are done already" in output and "Geometric mean of 2 tasks" in output
-    assert "the test itself failed; see " in output and "it runs 1 operators" in project.read("reports/bench/bench.md")
+    assert "the test itself failed; see " in output and "it runs 1 operator," in project.read("reports/bench/bench.md")
     ran = []
     monkeypatch.setattr(
         Suite, "_run", lambda self, task, _: (ran.append(task.name) or rows.Row("", "", self.terms), False)
