@@ -91,6 +91,7 @@ class Optimiser:
             summary = f"not searched: {error}"
         except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test
             summary = f"the search failed: {exception_line(error)}"
+        self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
         notes = tuple(dict.fromkeys(self._notes))
         search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
@@ -168,7 +169,6 @@ class Optimiser:
         if stopped == loop.AT_THE_ROOFLINE and not self._win and not self._settings.screen_only:
             stopped = self._search(rig, journal, after_a_refusal=True)
             self._verify_best(rig, journal)
-        self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
         return stopped
 
     def _search(self, rig: Rig, journal: Journal, *, after_a_refusal: bool = False) -> str:
