@@ -1,4 +1,7 @@
-"""Gate, diagnose and optimise kernels from pytest."""
+"""Gate, diagnose and optimise kernels from pytest.
+
+PYTEST_DONT_REWRITE: workers are forked with this package imported already, which pytest would warn of.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

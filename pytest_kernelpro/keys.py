@@ -16,6 +16,8 @@ GATE_ONLY = "gate"
 WORKER_REPORT_FOLDER = ".kernelpro-report"
 # For workers: the project's own command-line options, as JSON.
 OPTIONS_VARIABLE = "KERNELPRO_OPTIONS"
+# For workers: Triton's caches that they may read beside their own.
+TRUSTED_CACHES_VARIABLE = "KERNELPRO_TRUSTED_CACHES"
 # Variables and options that no worker gets.
 SECRET_NAME = re.compile(
     r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pytest_kernelpro.capture.import_hooks import when_imported
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "resize_")
+# What a first torch.compile imports, which takes seconds.
+COMPILER_MODULES = ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.lowering")
 Operator = Callable[..., Any]
 
 

@@ -32,6 +32,7 @@ from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
 from pytest_kernelpro.wording import code_ranges, exception_line
+from pytest_kernelpro.worker.warm_parent import warm_parent
 
 if TYPE_CHECKING:
     from pytest_kernelpro.pipeline.counting import Counting
@@ -141,6 +142,10 @@ class Runner:
             self._usage_error = str(error)
             for item in items:
                 item.add_marker(pytest.mark.skip(reason="kernelpro: usage error"))
+            return
+        searches = any(item.stash[_SETTINGS].optimize and item.stash[_SETTINGS].budget != 0 for item in marked)
+        if searches and self._may_search and not self._environment.stand_in and not self._config.option.collectonly:
+            warm_parent().preload()  # while the tests run
 
     def _settings_of(self, item: pytest.Item) -> Settings:
         settings, rules = self._environment.settings, self._environment.rules

@@ -33,6 +33,12 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
     if settings.target:  # so that a machine with a GPU gives the same verdict as one without
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+    # It imports PyTorch while this process does. The controller of xdist runs no test.
+    if settings.candidate and not settings.target and not getattr(options, "numprocesses", None):
+        from pytest_kernelpro.worker.warm_parent import warm_parent
+
+        warm_parent()
+
     with without_collections():
         from pytest_kernelpro.hooks.runner import Runner
         from pytest_kernelpro.pipeline.environment import Environment

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
 from pytest_kernelpro.errors import KernelProError, NotChecked
 from pytest_kernelpro.model import Candidate, CandidateOutcome, Search, Win
 from pytest_kernelpro.patch import read_diff
@@ -29,6 +30,7 @@ from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
 from pytest_kernelpro.wording import counted, exception_line
+from pytest_kernelpro.worker.warm_parent import warm_parent
 
 DEFAULT_SECONDS, SECONDS_WITH_A_MODEL = 60.0, 600.0
 MAX_FINALISTS = 3
@@ -76,6 +78,8 @@ class Optimiser:
         began = device_lock.clock()
         try:
             self._problem = describe(self._check, self._record)
+            if self._may_compile:
+                warm_parent().preload(COMPILER_MODULES)
             with (
                 device_lock.shared(self._record.device),
                 Rig(self._check.test_id, self._check.watch, self._record, self._check.inspection) as rig,
@@ -91,6 +95,8 @@ class Optimiser:
             summary = f"not searched: {error}"
         except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test
             summary = f"the search failed: {exception_line(error)}"
+        if obstacle := warm_parent().obstacle:
+            self._notes.append(f"workers started slowly, as new processes, since {obstacle}")
         self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
         notes = tuple(dict.fromkeys(self._notes))
         search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
@@ -288,10 +294,16 @@ class Optimiser:
             node.evaluation, outcome=verdict.outcome, reason=verdict.reason, speedup=verdict.speedup
         )
 
-    def _is_worth_compiling(self, node: Node) -> bool:
-        """Whether to time torch.compile beside it. On a CPU that costs half a minute, so only for a review."""
+    @property
+    def _may_compile(self) -> bool:
+        return self._times_compiler or (self._problem.is_plain_pytorch and not self._settings.candidate)
+
+    @property
+    def _times_compiler(self) -> bool:
+        """Whether to time torch.compile beside a finalist. On a CPU that costs half a minute, so only for a review."""
         by_default = self._record.device.type == "cuda" or self._settings.pr
         wanted = by_default if self._settings.against_compile is None else self._settings.against_compile
-        traceable = self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
-        is_just_that = node.proposal.proposer == "fusion" and not node.proposal.state.get("step")
-        return wanted and traceable and not is_just_that
+        return wanted and self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
+
+    def _is_worth_compiling(self, node: Node) -> bool:
+        return self._times_compiler and (node.proposal.proposer != "fusion" or bool(node.proposal.state.get("step")))

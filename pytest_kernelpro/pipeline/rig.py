@@ -22,6 +22,7 @@ from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Job, Worker
 from pytest_kernelpro.worker.process import MANY_CORES
+from pytest_kernelpro.worker.warm_parent import warm_parent
 
 
 class Rig:
@@ -44,6 +45,7 @@ class Rig:
             if not name.startswith(("buffer", "variable"))
         }
         isolation = sandbox.choose(self.settings.isolation)
+        warm_parent().preload()
         self._cleanup = ExitStack()
         self.job = Job(
             root=self.root,

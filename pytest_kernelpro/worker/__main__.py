@@ -14,9 +14,13 @@ from pytest_kernelpro.heavy_import import without_collections
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def main() -> None:
-    # Even a worker that is stopped, or stuck in a kernel, must not outlive a killed pytest.
+def die_with_parent() -> None:
+    """Even a process that is stopped, or stuck in a kernel, must not outlive a killed pytest."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def work(connection: int, inputs: int, outputs: int) -> None:
+    die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # if a candidate exhausts memory, the system should end it and not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -26,10 +30,13 @@ def main() -> None:
         from pytest_kernelpro.worker.channel import Channel
         from pytest_kernelpro.worker.session import Host
 
-    connection, inputs, outputs = map(int, sys.argv[1:])
     for descriptor in (connection, inputs, outputs):
         os.set_inheritable(descriptor, False)
     Host(Channel(socket.socket(fileno=connection)), Arena(inputs), Arena(outputs)).serve()
+
+
+def main() -> None:
+    work(*map(int, sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def _described(inputs: Inputs, slots: Mapping[str, Slot]) -> Message:
 
 
 class Worker:
-    """Implements `Runner`. The process starts at once and imports PyTorch while the judge goes on."""
+    """Implements `Runner`. The process starts at once, and runs the test while the judge goes on."""
 
     def __init__(
         self,
@@ -91,16 +91,16 @@ class Worker:
     def _start(self) -> Process:
         for part in self._folder.iterdir():
             shutil.rmtree(part, ignore_errors=True)
-        environment = sandbox.environment(self._folder, self._cache) | dict(self._env)
+        environment = sandbox.environment(self._folder, self._cache, [self.job.cache_folder("original")]) | dict(
+            self._env
+        )
         prefix = [*sandbox.prefix(self.job.isolation, [self._folder, self._cache]), *self._wrapper]
         arenas = [self._inputs.descriptor, self._outputs.descriptor]
-        process = Process(prefix, environment, self._folder, arenas, self.job.memory_bytes)
+        copy_project(self._source, self.tree, self.job.leave_out)
+        # A wrapper has to start the program itself.
+        forked_for = None if self._wrapper else self.job.root
+        process = Process(prefix, environment, self._folder, arenas, self.job.memory_bytes, forked_for=forked_for)
         process.may_pause = not self._wrapper
-        try:
-            copy_project(self._source, self.tree, self.job.leave_out)
-        except BaseException:
-            process.end()
-            raise
         self._state, self.loads = "idle", 0
         return process
 

@@ -18,6 +18,7 @@ from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
 from pytest_kernelpro.worker import process_group
 from pytest_kernelpro.worker.channel import Channel, Message
+from pytest_kernelpro.worker.warm_parent import warm_parent
 
 _KEPT_OUTPUT_BYTES = 16 << 10
 _POLL_S, _POLLS_A_WEIGHING = 0.1, 3
@@ -68,6 +69,27 @@ def _keeping_off_the_gpu(groups: set[int]) -> Iterator[None]:
         watcher.join()
 
 
+class _Spawned:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, output: int, shared: Sequence[int]
+    ) -> None:
+        popen = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=shared,
+            start_new_session=True,
+        )
+        self.pid, self.wait = popen.pid, popen.wait
+
+    def has_exited(self) -> bool:
+        """Without reaping it, so that its process group's number cannot be given to a stranger."""
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
 class Process:
     def __init__(
         self,
@@ -77,35 +99,35 @@ class Process:
         shared: Sequence[int],
         memory_bytes: float | None = None,
         module: str = "pytest_kernelpro.worker",
+        *,
+        forked_for: Path | None = None,
     ) -> None:
+        """With the project's root as `forked_for`, it is a worker from the warm parent, if that can give one."""
         self._memory_bytes = memory_bytes or process_group.usual_memory_limit()
         ours, theirs = socket.socketpair()
         descriptors = (theirs.fileno(), *shared)
-        with theirs:
-            self._popen = subprocess.Popen(
-                [*prefix, sys.executable, "-P", "-m", module, *map(str, descriptors)],
-                cwd=cwd,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
+        reading, writing = os.pipe()
+        try:
+            with theirs:
+                fork = forked_for and warm_parent().fork(forked_for, prefix, environment, cwd, [writing, *descriptors])
+                command = [*prefix, sys.executable, "-P", "-m", module, *map(str, descriptors)]
+                self._child = fork or _Spawned(command, environment, cwd, writing, descriptors)
+        finally:
+            os.close(writing)
         # If this process is killed, the pipe closes and the guard ends the group, with any compiler or fork in it.
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read line; kill -KILL -{self._popen.pid}"],
+            ["/bin/sh", "-c", f"read line; kill -KILL -{self._child.pid}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         self._channel, self._output, self._ended = Channel(ours), b"", False
-        self.group, self.is_stopped = self._popen.pid, False
+        self.group, self.is_stopped = self._child.pid, False
         # Paused and continued, a program under compute-sanitizer can hang. Others then wait until it has answered.
         self.may_pause = True
         _processes.add(self)
-        self._reader = threading.Thread(target=self._keep_output, args=(self._popen.stdout,), daemon=True)
+        self._reader = threading.Thread(target=self._keep_output, args=(os.fdopen(reading, "rb"),), daemon=True)
         self._reader.start()
 
     def _keep_output(self, stream: IO[bytes]) -> None:
@@ -149,13 +171,12 @@ class Process:
                 raise WorkerDied(f"sent an unreadable answer: {error}") from None
 
     def _limit_memory(self) -> None:
-        if process_group.largest_bytes(self._popen.pid) > self._memory_bytes:
+        if process_group.largest_bytes(self._child.pid) > self._memory_bytes:
             self.end()
             raise WorkerDied(f"took more than {self._memory_bytes / (1 << 30):.1f} GiB of memory (candidate_memory)")
 
     def _has_exited(self) -> bool:
-        """Without reaping it, so that its process group's number cannot be given to a stranger."""
-        return self._ended or os.waitid(os.P_PID, self._popen.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        return self._ended or self._child.has_exited()
 
     def wait_for_exit(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -165,7 +186,7 @@ class Process:
 
     def _death(self) -> WorkerDied:
         self.wait_for_exit(5)
-        status = self._popen.returncode
+        status = self._status
         number = -status if status < 0 else status - 128  # bubblewrap passes a signal on as a shell does
         how = (
             f"was killed by {signal.Signals(number).name}" if number in set(signal.Signals) else f"exited with {status}"
@@ -177,7 +198,7 @@ class Process:
         if not self._ended:
             self.is_stopped = number == signal.SIGSTOP
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._popen.pid, number)
+                os.killpg(self._child.pid, number)
 
     def end(self) -> None:
         if not self._ended:
@@ -185,6 +206,6 @@ class Process:
             self._ended = True
             self._guard.kill()
             self._guard.communicate()
-            self._popen.wait()
+            self._status = self._child.wait()
             self._channel.close()
             self._reader.join(1)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.keys import SECRET_NAME, WORKER_VARIABLE
+from pytest_kernelpro.keys import SECRET_NAME, TRUSTED_CACHES_VARIABLE, WORKER_VARIABLE
 
 _SECRET_IN_URL = re.compile(r"://[^/\s]*@")
 _SECRET_FOLDERS = (".ssh", ".aws", ".config/gcloud", ".config/gh", ".config/anthropic", ".docker", ".kube")
@@ -23,13 +23,33 @@ def triton_cache(cache: Path) -> Path:
     return cache / "triton"
 
 
-def environment(scratch: Path, cache: Path) -> dict[str, str]:
+def _users_triton_cache() -> Path:
+    home = os.environ.get("TRITON_HOME") or Path.home()
+    return Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache")).absolute()
+
+
+def common_environment() -> dict[str, str]:
+    """All but the folders, of which each worker has its own."""
     kept = {
         name: value
         for name, value in os.environ.items()
         if not SECRET_NAME.search(name) and not _SECRET_IN_URL.search(value)
     }
     kept.pop("PYTEST_CURRENT_TEST", None)
+    if "PYTHONPATH" in kept:
+        kept["PYTHONPATH"] = os.pathsep.join(
+            str(Path(entry).resolve()) for entry in kept["PYTHONPATH"].split(os.pathsep)
+        )
+    # Inductor's pool of compilers takes longer to start than one kernel takes to compile.
+    fixed = {WORKER_VARIABLE: "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONHASHSEED": "0"}
+    # Left alone, glibc decides from a process's history whether to hand freed memory back. One worker then pays page
+    # faults on every call and its twin does not, which made the same kernel differ by over three times.
+    fixed |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    return kept | fixed
+
+
+def environment(scratch: Path, cache: Path, trusted: Sequence[Path] = ()) -> dict[str, str]:
+    """Kernels that Triton has compiled for pytest itself, or into the `trusted` caches, are not compiled again."""
     folders = {
         "TMPDIR": scratch / "tmp",
         "TORCH_EXTENSIONS_DIR": scratch / "extensions",
@@ -41,16 +61,11 @@ def environment(scratch: Path, cache: Path) -> dict[str, str]:
     }
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
-    if "PYTHONPATH" in kept:
-        kept["PYTHONPATH"] = os.pathsep.join(
-            str(Path(entry).resolve()) for entry in kept["PYTHONPATH"].split(os.pathsep)
-        )
-    # Inductor's pool of compilers takes longer to start than one kernel takes to compile.
-    fixed = {WORKER_VARIABLE: "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONHASHSEED": "0"}
-    # Left alone, glibc decides from a process's history whether to hand freed memory back. One worker then pays page
-    # faults on every call and its twin does not, which made the same kernel differ by over three times.
-    fixed |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-    return kept | fixed | {name: str(folder) for name, folder in folders.items()}
+    layers = {
+        "TRITON_CACHE_MANAGER": "pytest_kernelpro.worker._layered_cache:LayeredCache",
+        TRUSTED_CACHES_VARIABLE: os.pathsep.join(map(str, (_users_triton_cache(), *map(triton_cache, trusted)))),
+    }
+    return layers | common_environment() | {name: str(folder) for name, folder in folders.items()}
 
 
 def _bubblewrap(writable: Sequence[Path]) -> list[str]:

@@ -74,8 +74,6 @@ class Host:
         sys.path[:] = self._path
         cwd = Path(self._redirect.moved(message["cwd"]))
         os.chdir(cwd if cwd.is_relative_to(tree) else tree)
-        # A patched file can have the size and the second of the one before it, which is all that a .pyc checks.
-        sys.dont_write_bytecode = True
         for name, module in list(sys.modules.items()):
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{tree}/"):
                 del sys.modules[name]

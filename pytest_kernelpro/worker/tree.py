@@ -6,6 +6,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -62,8 +63,12 @@ def write_into(tree: Path, name: str, content: bytes) -> None:
     """Replace a file of a copy, and never what a link there points at."""
     if not (tree / name).parent.resolve().is_relative_to(tree):
         raise PatchError(f"{name} lies behind a link that leaves the project")
-    (tree / name).unlink(missing_ok=True)
-    (tree / name).write_bytes(content)
+    path = tree / name
+    # The new text can have the size of the old, and then a .pyc is told from it only by the second.
+    written = max(time.time(), int(path.lstat().st_mtime) + 1 if os.path.lexists(path) else 0)
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
+    os.utime(path, (written, written))
 
 
 class Redirect(importlib.abc.MetaPathFinder):
