@@ -4,7 +4,7 @@ severity: low
 classes: [compute-bound, memory-bound, mixed]
 cause: >
   The call takes well over the time that this device needs for its bytes and its matrix arithmetic. The floor counts
-  each input and output once, and no scalar arithmetic, so it is a bound and not a promise.
+  each read and write once, and no scalar arithmetic, so it is a bound and not a promise.
 fixes:
   - mend the other findings first; the search (optimize=True) looks for the rest
 example: |

@@ -65,8 +65,24 @@ def matrix_flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], r
     """Of a matmul, convolution or attention; 0 for any other operator."""
     from torch.utils.flop_counter import flop_registry
 
-    formula = flop_registry.get(getattr(operator, "overloadpacket", None))
+    packet = getattr(operator, "overloadpacket", None)
+    if operator_name(operator).startswith("_scaled_dot_product_"):
+        # The CPU's attention has no formula of its own.
+        packet = getattr(torch.ops.aten, operator_name(operator).replace("_for_cpu", ""))
+        args = _with_a_key_for_each_head(args)
+    formula = flop_registry.get(packet)
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def _with_a_key_for_each_head(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Grouped-query attention does the same arithmetic, but PyTorch 2.11's formula refuses it."""
+    heads = args[0].shape[1]
+    return tuple(
+        torch.empty(len(each), heads, *each.shape[2:], device="meta")
+        if isinstance(each, torch.Tensor) and each.dim() == 4
+        else each
+        for each in args
+    )
 
 
 def hold_stream(cycles: int) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.tensors import is_plain, leaves, without_broadcast
+from pytest_kernelpro.wording import exception_line
 
 T = TypeVar("T")
 
@@ -18,6 +19,8 @@ class Work:
     # Read and written by those operators, each on its own.
     operator_bytes: int = 0
     matrix_flops: int = 0
+    # Why `matrix_flops` is too low, if it is.
+    uncounted: str = ""
 
 
 def size_in_bytes(values: Iterable[Any]) -> int:
@@ -33,7 +36,10 @@ def count_work(run: Callable[[], T], on_operator: Callable[[], None] = lambda: N
         if torch_adapter.moves_data(operator):
             work.operators.append(torch_adapter.operator_name(operator))
             work.operator_bytes += size_in_bytes(leaves((args, kwargs, result), "").values())
-            work.matrix_flops += torch_adapter.matrix_flops(operator, args, kwargs, result)
+            try:
+                work.matrix_flops += torch_adapter.matrix_flops(operator, args, kwargs, result)
+            except Exception as error:
+                work.uncounted = f"counting the FLOPs of {work.operators[-1]} raised {exception_line(error, 120)}"
             on_operator()
         return result
 

@@ -63,7 +63,8 @@ class Check:
             gates = self._gate()
         regressions = [finding for gate in gates.values() for finding in gate.findings]
         gaps += [gap for gate in gates.values() for gap in gate.gaps]
-        notes = [*watch.notes, *(note for gate in gates.values() for note in gate.notes)]
+        notes = [*watch.notes, *(note for record in watch.calls for note in record.notes)]
+        notes += [note for gate in gates.values() for note in gate.notes]
         if watch.settings.update:
             notes += [f"accepted: {finding.code} {finding.message}" for finding in regressions]
             regressions, notes = [], [note for note in notes if "--kernelpro-update" not in note]
