@@ -48,6 +48,16 @@ class WorkerTimeout(WorkerError):
     """The worker did not answer in time, and was killed."""
 
 
+class OutOfTime(WorkerTimeout):
+    """The search's budget ended first, which says nothing about the candidate."""
+
+
+class NotFaster(KernelProError):
+    def __init__(self, reason: str, speedup: float) -> None:
+        super().__init__(reason)
+        self.speedup = speedup
+
+
 class Wrong(KernelProError):
     """A candidate gave a wrong result or had a side effect."""
 

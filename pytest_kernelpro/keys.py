@@ -23,3 +23,9 @@ SECRET_NAME = re.compile(
     r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",
     re.IGNORECASE,
 )
+
+
+def without_parameters(test_id: str) -> str:
+    """The id of a test's function, which stands for all its cases."""
+    file, separator, name = test_id.partition("::")
+    return file + separator + name.partition("[")[0]

@@ -218,6 +218,20 @@ class Verification:
     timed_calls: int = 0
     # Where the patch is known to differ from the original, on calls of a kind that the test does not make.
     warnings: tuple[str, ...] = ()
+    # Tests and calls of the function that it could not be judged on.
+    left_out: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class JudgedCall:
+    """One call of a patched function, as a test makes it."""
+
+    test: str
+    # Its tensors' shapes and types.
+    inputs: str
+    comparison: Comparison
+    # Whether the patch launches on it just what the original does.
+    is_unchanged: bool = False
 
 
 @dataclass(frozen=True)
@@ -242,6 +256,13 @@ class Win:
     # With "energy" it is only as fast as the original, and must not be called a speed-up.
     objective: Objective = "speed"
     energy: Energy | None = None
+    # The first is the one that `comparison` is of.
+    calls: tuple[JudgedCall, ...] = ()
+    # Those that pass with it.
+    tests: tuple[str, ...] = ()
+
+    def is_timed_in(self, test_id: str) -> bool:
+        return not self.calls or self.calls[0].test == test_id
 
 
 @dataclass(frozen=True)
@@ -251,6 +272,10 @@ class Search:
     seconds: float = 0.0
     win: Win | None = None
     notes: tuple[str, ...] = ()
+    # The same in every test of one function.
+    function: str = ""
+    # The test that holds the function's search, if this one does not.
+    led_by: str = ""
 
 
 @dataclass(frozen=True)

@@ -227,6 +227,15 @@ def test_the_runs_budget_goes_where_the_most_time_can_be_won(project):
     assert (len(quick["candidates"]), len(slow["candidates"])) == (0, 4)
 
 
+def test_a_candidate_that_the_budget_cuts_short_gets_no_verdict_until_there_is_time(project, scratch):
+    with_replies(project, [f"import time\ntime.sleep(12)\n{GOOD}"], "screen_only = true\nmax_candidates = 1")
+
+    cut, resumed = (project.run("--kernelpro", f"--kernelpro-budget={seconds}") for seconds in (8, 100))
+
+    assert not cut.test["candidates"] and "the time ran out before this was judged: an idea" in cut.output
+    assert [candidate["outcome"] for candidate in resumed.test["candidates"]] == ["faster"], resumed.output
+
+
 def test_ask_and_tell(project, scratch):
     def kernelpro(*arguments):
         done = project.command(

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.capture.project import Project, code_of
 from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_leaves
 
 # By name: `args[0]`, `kwargs['beta']`, `parameter weight`, `buffer mean` or `variable x`.
 Inputs = dict[str, Any]
 # Two more names are for what a caller may choose and the test did not: a module's mode, and `default beta`.
 TRAINING, DEFAULT = "training mode", "default "
+_MOST_SHAPES = 3
 
 
 def is_argument(name: str) -> bool:
@@ -39,6 +40,24 @@ def name_of(function: Callable[..., Any]) -> str:
         return name_of(function.func)
     name = str(getattr(function, "__name__", type(function).__name__))
     return str(getattr(function, "__qualname__", name)).removesuffix(".apply") if name == "apply" else name
+
+
+def identity_of(function: Callable[..., Any], project: Project) -> str:
+    """The same for every call of one function, in any copy of the project."""
+    code = code_of(function)
+    if code is None:
+        return name_of(function)
+    line = f":{code.co_firstlineno}" if code.co_name == "<lambda>" else ""
+    return f"{project.relative(code.co_filename) or code.co_filename}{line}::{code.co_qualname}::{name_of(function)}"
+
+
+def shapes_in_words(inputs: Inputs) -> str:
+    """Such as `512×32, 16×32 float32`."""
+    tensors = {name: tensor for name, tensor in tensors_in(inputs).items() if tensor.dim()}
+    shown = [tensor for name, tensor in tensors.items() if is_argument(name)] or list(tensors.values())
+    shapes = list(dict.fromkeys("×".join(map(str, tensor.shape)) for tensor in shown))
+    dtype = str(max(shown, key=torch.numel).dtype).removeprefix("torch.") if shown else "no tensor"
+    return f"{', '.join(shapes[:_MOST_SHAPES])}{', ...' if shapes[_MOST_SHAPES:] else ''} {dtype}".strip()
 
 
 @dataclass(frozen=True)

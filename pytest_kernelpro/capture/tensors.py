@@ -37,15 +37,15 @@ def write(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return target
 
 
-def laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def laid_out_like(tensor: torch.Tensor, values: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """The values in new memory, with the tensor's strides and alignment."""
     offset = misalignment(tensor)
-    memory = torch.zeros(offset + extent(tensor), dtype=values.dtype, device=tensor.device)
+    memory = torch.zeros(offset + extent(tensor), dtype=values.dtype, device=device or tensor.device)
     return write(memory.as_strided(tensor.shape, tensor.stride(), offset), values.detach())
 
 
-def duplicate(tensor: torch.Tensor) -> torch.Tensor:
-    return laid_out_like(tensor, tensor).requires_grad_(tensor.requires_grad)
+def duplicate(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    return laid_out_like(tensor, tensor, device).requires_grad_(tensor.requires_grad)
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

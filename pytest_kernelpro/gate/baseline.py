@@ -14,6 +14,7 @@ from pytest_kernelpro.settings import spelt_as_target
 from pytest_kernelpro.storage import locked, remove_drafts, write_atomically
 
 FORMAT = 1
+FOLDER = "__kernelpro__"
 # In the toolchain of CPU code: which functions of a built file were listed. The first release wrote none.
 READER, READER_VERSION = "reader", "2"
 MAX_BYTES, MAX_DEPTH = 64 << 20, 64
@@ -49,7 +50,7 @@ Baseline = dict[str, dict[str, Entry]]
 
 
 def path_for(test_file: Path) -> Path:
-    return test_file.parent / "__kernelpro__" / f"{test_file.stem}.json"
+    return test_file.parent / FOLDER / f"{test_file.stem}.json"
 
 
 def entry_of(kernels: Iterable[Kernel], calls: Iterable[CallLaunches], toolchain: dict[str, str]) -> Entry:

@@ -4,13 +4,17 @@ import dataclasses
 import json
 import os
 from collections.abc import Generator, Iterable
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
+from pytest_kernelpro.hooks.meeting import MEETING_FOLDER
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import WORKER_VARIABLE
@@ -18,6 +22,7 @@ from pytest_kernelpro.model import TestResult
 from pytest_kernelpro.publish import actions
 from pytest_kernelpro.report import files, terminal
 from pytest_kernelpro.settings import Settings
+from pytest_kernelpro.storage import scratch_folder
 
 
 class Controller:
@@ -65,6 +70,16 @@ class Controller:
             self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
                 message.entries
             )
+
+    @cached_property
+    def _meeting_folder(self) -> Path:
+        cleanup = ExitStack()
+        self._config.add_cleanup(cleanup.close)
+        return cleanup.enter_context(scratch_folder())
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[MEETING_FOLDER] = str(self._meeting_folder)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,14 +19,17 @@ from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks.benchmark_adapter import wants_times
+from pytest_kernelpro.hooks.meeting import MEETING_FOLDER, Meeting
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
+from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.model import CallLaunches, TestResult
 from pytest_kernelpro.pipeline.allowance import Allowance
 from pytest_kernelpro.pipeline.check import Check
 from pytest_kernelpro.pipeline.conclude import conclude, with_verdict
 from pytest_kernelpro.pipeline.environment import Environment
-from pytest_kernelpro.pipeline.searches import Searches
+from pytest_kernelpro.pipeline.floors import without_beaten_floors
+from pytest_kernelpro.pipeline.searches import Announcement, Searches
 from pytest_kernelpro.pipeline.watch import Watch
 from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
@@ -50,11 +53,11 @@ class Runner:
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._allowance = Allowance.of(environment.settings, workers)
-        self._searches = Searches(self._allowance)
+        self._searches = Searches(Allowance.of(environment.settings, workers))
         # The results that counters will add advice to, after the last test.
         self._counted: dict[str, TestResult] = {}
         self._test_began = 0.0
+        self._meeting: Meeting | None = None
         environment.say = self._say
 
     def pytest_report_header(self) -> list[str]:
@@ -78,12 +81,28 @@ class Runner:
         return outcome
 
     def _late_results(self) -> list[TestResult]:
-        """Counters come first, so that a search that has waited starts from them."""
+        """Counters come first, so that a search starts from them."""
+        worker, others = self._meet_other_workers()
         if self._counted:
             self._end_line()
             self._counting.run()
-        late = self._counted | {result.id: result for result in self._searches.run_waiting()}
-        return [self._counting.completed(late[name]) if name in self._counted else late[name] for name in late]
+        if self._searches.are_waiting:
+            self._end_line()
+        late = self._counted | {result.id: result for result in self._searches.run_waiting(worker, others)}
+        counted = (self._counting.completed(late[name]) if name in self._counted else late[name] for name in late)
+        return list(map(without_beaten_floors, counted))
+
+    def pytest_sessionstart(self) -> None:
+        if folder := getattr(self._config, "workerinput", {}).get(MEETING_FOLDER):
+            self._meeting = self._cleanup.enter_context(closing(Meeting(Path(folder))))
+
+    def _meet_other_workers(self) -> tuple[str, list[Announcement]]:
+        if self._meeting is None:
+            return "", []
+        worker = self._config.workerinput["workerid"]  # type: ignore[attr-defined]
+        self._meeting.announce(worker, self._searches.announcement(worker))
+        heard = self._meeting.hear_all() if self._searches.are_waiting else []
+        return worker, [from_json(Announcement, each) for each in heard]
 
     @cached_property
     def _counting(self) -> "Counting":
@@ -92,13 +111,9 @@ class Runner:
         return Counting(self._environment)
 
     def _count_and_search(self, result: TestResult, check: Check, test_seconds: float) -> TestResult:
-        settings = check.watch.settings
         if not any(record.awaits_counters for record in check.watch.calls):
             return self._searches.add(result, check)
         self._counting.add(check, test_seconds)
-        has_reader = settings.uses_claude or settings.uses_command or settings.ask
-        if settings.optimize and settings.budget != 0 and has_reader and not self._allowance.is_limited:
-            self._counting.run()  # for a model's first prompt; the built-in proposers read no diagnoses
         self._counted[result.id] = self._searches.add(result, check)
         return self._counted[result.id]
 
@@ -237,7 +252,6 @@ class Runner:
             result = with_verdict(result, settings, self._environment.rules)
         if check and check.is_done and self._may_search:
             result = self._count_and_search(result, check, time.monotonic() - self._test_began)
-            self._clear_live_line()
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.

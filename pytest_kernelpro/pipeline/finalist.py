@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
+from pytest_kernelpro.capture.call import shapes_in_words
 from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
-from pytest_kernelpro.gate import baseline
-from pytest_kernelpro.jsonable import from_json
-from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
+from pytest_kernelpro.errors import NotFaster as NotFaster
 from pytest_kernelpro.measure.energy import Meter
-from pytest_kernelpro.model import Comparison, Energy, Kernel, TestResult, Verification, Win
-from pytest_kernelpro.patch import make_diff, read_source
+from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
+from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.pipeline import races
+from pytest_kernelpro.pipeline.callers import Callers
+from pytest_kernelpro.pipeline.every_call import EveryCall
+from pytest_kernelpro.pipeline.patched_tests import TEST_TIMEOUTS, PatchedTests
 from pytest_kernelpro.pipeline.rig import Rig
 from pytest_kernelpro.pipeline.screening import in_words
 from pytest_kernelpro.pipeline.thrift import doubt_about_saving, doubt_about_tie
@@ -30,19 +31,12 @@ from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
-_TEST_TIMEOUTS = 4
 _MOST_NOISE_MARGIN = 1.0
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
 _BATCH_US, _LARGEST_BATCH = 10_000, 200
 _SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
 # Following child processes hooks every start of a compiler. The worker's own limit stands in for the tool's.
 _SANITIZER_TARGET = ("--target-processes", "application-only", "--launch-timeout", "0")
-
-
-class NotFaster(KernelProError):
-    def __init__(self, reason: str, speedup: float) -> None:
-        super().__init__(reason)
-        self.speedup = speedup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +50,14 @@ class EnergyTerms:
 class Finalist:
     """`verify()` raises the error that rejects the candidate, or returns its proof."""
 
-    def __init__(self, rig: Rig, files: Mapping[str, str], energy: EnergyTerms | None = None) -> None:
+    def __init__(
+        self, rig: Rig, files: Mapping[str, str], energy: EnergyTerms | None = None, callers: Callers | None = None
+    ) -> None:
         self._rig, self._files, self._energy = rig, files, energy
+        self._callers = callers or Callers((rig.job.test_id,))
+        self._tests = PatchedTests(rig, files, self._callers.reaching(files))
+        # Whether it was turned down for another call or test than the one that it was found on.
+        self.is_vetoed = False
         self._may_tie = energy is not None and energy.may_tie
         self._is_tie = False
         self.notes: list[str] = []
@@ -73,13 +73,27 @@ class Finalist:
         return self._start("original", {}), self._start("candidates", self._files)
 
     @cached_property
-    def _tester(self) -> Worker:
-        job = dataclasses.replace(self._rig.job, subject={})
-        return self._start("candidates", self._files, job=job, env={WORKER_VARIABLE: GATE_ONLY})
+    def _every_call(self) -> EveryCall:
+        """Raises the error that vetoes it."""
+        self._tests.pass_own()
+        try:
+            calls = EveryCall(self._rig, self._files, self._callers)
+            calls.judge(self._tests.pass_others())
+        except KernelProError:
+            self.is_vetoed = True
+            raise
+        return calls
+
+    def call_that_gains(self) -> Rig | None:
+        """After `verify` has found no gain: a rig for another call of the function that shows one."""
+        try:
+            return self._every_call.that_gains()
+        finally:
+            self._tests.stop()
 
     @cached_property
     def _sanitized(self) -> Worker | None:
-        """It only imports until `_sanitize` loads the test, since it cannot be paused."""
+        """It only imports until it is asked for its word, since it cannot be paused."""
         rig, sanitizer = self._rig, tools.find("compute-sanitizer")
         if rig.record.device.type != "cuda" or not rig.settings.sanitizer or not sanitizer:
             return None
@@ -96,31 +110,36 @@ class Finalist:
             return self._verify(node, against_compile)
         finally:
             self._rig.release(*self._workers)
+            self._tests.stop()
 
     def _verify(self, node: Node, against_compile: bool) -> Win:
         rig = self._rig
         if rig.starts_ahead:
-            _ = self._tester, self._sanitized, self._fresh_pair
+            _ = self._sanitized, self._fresh_pair
+            self._tests.start()
         checked = rig.judge.verify(self._checked_worker)
         peaks = [rig.judge.peak_bytes(worker) for worker in (self._checked_worker, rig.original)]
         # Nothing else may be running while it is timed, so what was started ahead is waited for first.
-        outside_checks = self._outside_checks() if rig.starts_ahead else None
+        if rig.starts_ahead:
+            self._tests.pass_own()
+            _ = self._sanitizers_word
         self._time_once()
         warnings = self._warnings(node)
         rig.release(self._checked_worker)
+        others = self._every_call
         times, yardstick, timed_calls = self._time_again(against_compile)
-        energy = self._energy_beside(times.compare(yardstick, "candidate"))
+        comparison = times.compare(yardstick, "candidate")
+        energy = self._energy_beside(comparison)
         rig.release(*self._fresh_pair)
-        sanitizer, files, kernels_after = outside_checks or self._outside_checks()
         assert rig.record.profile
         clock = "device" if times.on_gpu else "wall"
         return Win(
             candidate=node.id,
             proposer=node.proposal.proposer,
             idea=node.proposal.idea,
-            diff=make_diff(rig.root, files),
+            diff=make_diff(rig.root, {**self._files, **self._tests.baselines}),
             device=rig.record.profile.device,
-            comparison=times.compare(yardstick, "candidate"),
+            comparison=comparison,
             verification=Verification(
                 tolerance=rig.oracle.describe(),
                 error=checked.error,
@@ -130,17 +149,20 @@ class Finalist:
                 peak_bytes=peaks[0],
                 original_peak_bytes=peaks[1],
                 isolation=sandbox.DESCRIPTIONS[rig.job.isolation],
-                sanitizer=sanitizer,
+                sanitizer=self._sanitizers_word,
                 timed_calls=timed_calls,
                 warnings=warnings,
+                left_out=(*self._tests.left_out, *others.left_out),
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
             against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
-            kernels_after=kernels_after,
+            kernels_after=self._tests.kernels,
             old_samples_us=tuple(round(us, 3) for us in times.samples[yardstick][clock]),
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
             objective="energy" if self._is_tie else "speed",
             energy=energy,
+            calls=(JudgedCall(rig.job.test_id, shapes_in_words(rig.record.inputs), comparison), *others.calls),
+            tests=self._tests.pass_others(),
         )
 
     def _warnings(self, node: Node) -> tuple[str, ...]:
@@ -230,27 +252,8 @@ class Finalist:
         with device_lock.exclusive(rig.record.device):
             return dataclasses.replace(terms.meter.compare(old, new), predicted_saving=terms.predicted_saving)
 
-    def _outside_checks(self) -> tuple[str, dict[str, str], tuple[Kernel, ...]]:
-        """The user's own test and the sanitizer. Gives the sanitizer's word, the patch's files, and its kernels."""
-        rig, tester = self._rig, self._tester
-        _ = self._sanitized  # it imports while the test runs
-        if failure := tester.test_failure(_TEST_TIMEOUTS * rig.job.timeout_s):
-            raise Wrong(f"the test itself fails on the patched tree: {failure}")
-        files = dict(self._files)
-        # So that merging the patch does not trip the gate.
-        name = rig.watch.environment.project.relative(baseline.path_for(rig.watch.test_file))
-        if name and (rig.root / name).is_file():
-            baseline.load(tester.tree / name)
-            files[name] = read_source(tester.tree / name)
-        try:
-            tests = json.loads((tester.tree / WORKER_REPORT_FOLDER / "results.json").read_bytes())["tests"]
-            kernels = from_json(TestResult, tests[0]).kernels
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise Wrong(f"the gate left no readable result on the patched tree: {error}") from None
-        rig.release(tester)
-        return self._sanitize(), files, kernels
-
-    def _sanitize(self) -> str:
+    @cached_property
+    def _sanitizers_word(self) -> str:
         rig, worker = self._rig, self._sanitized
         if worker is None:
             why = "it is switched off" if not rig.settings.sanitizer else "it was not found"
@@ -258,7 +261,7 @@ class Finalist:
         self._wait_for_workers()  # or they would run while this process waits for the lock
         with device_lock.steady(rig.record.device):
             try:
-                failure = worker.load(self._files).test_failure(_TEST_TIMEOUTS * rig.job.timeout_s)
+                failure = worker.load(self._files).test_failure(TEST_TIMEOUTS * rig.job.timeout_s)
             except WorkerError as error:
                 failure = str(error)
             output = worker.finish()

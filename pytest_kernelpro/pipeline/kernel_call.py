@@ -1,9 +1,9 @@
 """One call or launch that is profiled, and may be searched."""
 
-import contextlib
 import dataclasses
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from pytest_kernelpro.capture import cupti
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
 from pytest_kernelpro.capture.launch_site import LaunchSite
 from pytest_kernelpro.capture.project import code_of
-from pytest_kernelpro.capture.tensors import leaves, write
+from pytest_kernelpro.capture.tensors import is_plain, leaves, same_bits, write
 from pytest_kernelpro.measure.clock import sample_times, time_us
 from pytest_kernelpro.measure.gaps import launches_of, length_us, timeline_metrics
 from pytest_kernelpro.measure.launch_class import classified
@@ -22,6 +22,7 @@ from pytest_kernelpro.measure.roofline import arch_name, device_name, roofline, 
 from pytest_kernelpro.measure.timeline import MAX_SPANS, timeline
 from pytest_kernelpro.measure.work import Work, count_work, looks_elementwise, matmul_flops_from_shapes, size_in_bytes
 from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
+from pytest_kernelpro.wording import exception_line
 
 _PROFILE_SECONDS = 0.1
 NOT_YET_READ = "the run ended before they were read"
@@ -45,6 +46,7 @@ class KernelCall:
     profile: Profile | None = None
     rewritten_bytes: int = 0
     looks_elementwise: bool = False
+    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.device, self.code = device_of(self.inputs), code_of(self.call.function)
@@ -57,6 +59,11 @@ class KernelCall:
         return "launch" in self.subject
 
     @property
+    def number(self) -> int:
+        """Among the test's calls through the fixture, or its launches of this kernel."""
+        return int(self.subject.get("call", self.subject.get("number", 0)))
+
+    @property
     def awaits_counters(self) -> bool:
         return self.profile is not None and self.profile.why_no_counters == NOT_YET_READ
 
@@ -65,12 +72,33 @@ class KernelCall:
         with self.call.using(copied(self.inputs)) as (args, kwargs):
             return around(lambda: (function or self.call.function)(*args, **kwargs))
 
+    @contextmanager
+    def aid(self, name: str) -> Iterator[None]:
+        """For what only advises. Neither the gate nor the search stops for want of it."""
+        try:
+            yield
+        except Exception as error:
+            self.notes.append(f"{self.name} has no {name}: measuring it raised {exception_line(error, 200)}")
+
     def count(self, on_operator: Callable[[], None]) -> None:
-        result, self.work = self.repeat(lambda run: count_work(run, on_operator))
-        tensors = [*tensors_in(self.inputs).values(), *tensors_in(leaves(result, "")).values()]
-        self.bytes_moved = size_in_bytes(tensors)
+        working = copied(self.inputs)
+        with self.call.using(working) as (args, kwargs):
+            result, self.work = count_work(lambda: self.call.function(*args, **kwargs), on_operator)
+        returned = list(tensors_in(leaves(result, "")).values())
+        tensors = [*tensors_in(self.inputs).values(), *returned]
+        addresses = {tensor.data_ptr() for tensor in returned if is_plain(tensor)}
+        updated = [tensor for tensor in self._updated_in_place(working) if tensor.data_ptr() not in addresses]
+        self.bytes_moved = size_in_bytes([*tensors, *updated])
         self.flops_by_shape = matmul_flops_from_shapes(tensors)
         self.looks_elementwise = looks_elementwise(tensors)
+
+    def _updated_in_place(self, after: Inputs) -> list[torch.Tensor]:
+        """Inputs that are both read and written. A second call changes those again, and leaves a mere output alone."""
+        changed = copied({name: t for name, t in tensors_in(after).items() if not same_bits(t, self.inputs[name])})
+        if changed:
+            with self.call.using(after) as (args, kwargs):
+                self.call.function(*args, **kwargs)
+        return [after[name] for name, once in changed.items() if not same_bits(after[name], once)]
 
     def time(self, changed: Sequence[str]) -> None:
         """`changed` are the inputs that the call writes, which are put back each time."""
@@ -121,7 +149,7 @@ class KernelCall:
         self.kernel_names |= {span.name for span in self.timeline if span.symbol} & {kernel.name for kernel in kernels}
         samples = tuple(round(sample, 3) for sample in self.samples_us)
         ceiling = None
-        with contextlib.suppress(RuntimeError):  # with no room to measure the ceilings, the gate still runs
+        with self.aid("roofline"):  # there may be no room to measure the ceilings
             ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples), may_round)
         gaps = timeline_metrics(self.timeline) if on_gpu else {}
         self.profile = Profile(
@@ -139,6 +167,9 @@ class KernelCall:
         self.profile = classified(dataclasses.replace(self.profile, metrics=metrics))
 
     def _roofline(self, kernels: Sequence[Kernel], taken_us: float, may_round: bool) -> Roofline | None:
+        if self.work.uncounted:
+            self.notes.append(f"{self.name} has no roofline: {self.work.uncounted}")
+            return None
         traits = [kernel.reading.traits for kernel in kernels]
         has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
         is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
-from pytest_kernelpro.errors import KernelProError, NotChecked
+from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
 from pytest_kernelpro.model import Candidate, CandidateOutcome, Search, Win
 from pytest_kernelpro.patch import read_diff
-from pytest_kernelpro.pipeline import lineup
+from pytest_kernelpro.pipeline import floors, lineup
 from pytest_kernelpro.pipeline.allowance import Allowance
+from pytest_kernelpro.pipeline.callers import Callers
 from pytest_kernelpro.pipeline.check import Check
 from pytest_kernelpro.pipeline.feedback import feedback_on
-from pytest_kernelpro.pipeline.finalist import EnergyTerms, Finalist, NotFaster
+from pytest_kernelpro.pipeline.finalist import EnergyTerms, Finalist
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.problem import describe, identity
 from pytest_kernelpro.pipeline.remote import cluster_for
@@ -23,6 +24,7 @@ from pytest_kernelpro.pipeline.screening import Screener, patched_files, rejecti
 from pytest_kernelpro.pipeline.thrift import Thrift
 from pytest_kernelpro.proposers.agent import Mailbox
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
+from pytest_kernelpro.proposers.tuner import Tuner
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.search import loop
@@ -57,7 +59,15 @@ def finalists(tree: Tree, thrift: Thrift | None) -> Iterator[tuple[Node, bool]]:
 
 
 class Optimiser:
-    def __init__(self, check: Check, record: KernelCall, allowance: Allowance, share: tuple[float, float]) -> None:
+    def __init__(
+        self,
+        check: Check,
+        record: KernelCall,
+        allowance: Allowance,
+        share: tuple[float, float],
+        callers: Callers | None = None,
+    ) -> None:
+        self._callers = callers
         self._check, self._record, self._allowance, self._share = check, record, allowance, share
         self._settings, self._environment = check.watch.settings, check.watch.environment
         assert record.profile
@@ -73,6 +83,7 @@ class Optimiser:
         self._tokens = 0.0
         self._win: Win | None = None
         self._thrift: Thrift | None = None
+        self._tuners: list[Tuner] = []
 
     def run(self) -> tuple[Search, list[Candidate]]:
         began = device_lock.clock()
@@ -131,7 +142,7 @@ class Optimiser:
             "given", f"the diff in {Path(diff_file).name}", read_diff(self._environment.cwd / diff_file)
         )
         node = self._tree.add(self._tree.root, proposal, Evaluation("invalid", "it was not judged"))
-        self._verify(rig, node, may_tie=True)
+        self._verify(rig, node, may_tie=True, may_gain_elsewhere=True)
         if self._win and self._win.objective == "energy":
             return f"the given candidate is {node.evaluation.reason}"
         return f"the given candidate is {node.evaluation.outcome}: {node.evaluation.reason}"
@@ -172,7 +183,8 @@ class Optimiser:
     def _search_and_verify(self, rig: Rig, journal: Journal) -> str:
         stopped = self._search(rig, journal)
         self._verify_best(rig, journal)
-        if stopped == loop.AT_THE_ROOFLINE and not self._win and not self._settings.screen_only:
+        is_settled = self._win and not floors.is_beaten(self._problem.profile, self._win)
+        if stopped == loop.AT_THE_ROOFLINE and not is_settled and not self._settings.screen_only:
             stopped = self._search(rig, journal, after_a_refusal=True)
             self._verify_best(rig, journal)
         return stopped
@@ -190,6 +202,7 @@ class Optimiser:
         )
         with device_lock.idle():  # tracing takes seconds, and runs nothing
             quick, obstacles = lineup.built_in(self._problem, settings)
+        self._tuners = [proposer for proposer in quick if isinstance(proposer, Tuner)]
         writers = lineup.writers(self._problem, settings, ledger)
         if not quick and not writers and len(self._tree.nodes) == 1:
             raise NotChecked(f"{'; '.join(obstacles) or 'no proposer is switched on'}; {_REMEDY}")
@@ -219,12 +232,16 @@ class Optimiser:
                 self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock, pool=pool
             )
             try:
+                while journal.unjudged and search.seconds_left > 0 and len(self._tree.nodes) <= budget.candidates:
+                    search.add(*journal.unjudged.popitem()[1])
                 stopped = search.run()
             finally:
                 for writer in writers:
                     writer.model.stop()
                 screener.close()
                 self._spend(search.elapsed_s, len(self._tree.nodes) - before)
+        for parent, proposal in search.unjudged:
+            journal.postpone(parent, proposal)
         # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
         seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
         journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)
@@ -270,19 +287,39 @@ class Optimiser:
             return
         if self._thrift:
             self._thrift.remember_in(journal)
+        earlier = self._win
         for node, may_tie in finalists(self._tree, self._thrift):
-            self._environment.say(f"{self._record.name}: verifying #{node.id}")
-            self._verify(rig, node, may_tie=may_tie)
-            journal.amend(node)
-            if self._win:
+            if earlier and earlier.candidate == node.id:
+                return
+            self._verify_or_narrow(rig, journal, node, may_tie=may_tie)
+            if self._win is not earlier:
                 return
 
-    def _verify(self, rig: Rig, node: Node, *, may_tie: bool = False) -> None:
+    def _verify_or_narrow(self, rig: Rig, journal: Journal, node: Node, *, may_tie: bool) -> None:
+        """A patch that harms another call may do once its guard leaves that call to the old code."""
+        screened = dataclasses.replace(node.evaluation, fingerprint="")
+        self._environment.say(f"{self._record.name}: verifying #{node.id}")
+        is_vetoed = self._verify(rig, node, may_tie=may_tie)
+        journal.amend(node)
+        narrower = next(filter(None, (tuner.narrowed(node.proposal) for tuner in self._tuners if is_vetoed)), None)
+        if narrower and not any(other.proposal.diff == narrower.diff for other in self._tree.nodes):
+            journal.add(child := self._tree.add(node, narrower, screened, self._tree.nodes[-1].at_s))
+            self._verify_or_narrow(rig, journal, child, may_tie=may_tie)
+
+    def _verify(self, rig: Rig, node: Node, *, may_tie: bool = False, may_gain_elsewhere: bool = False) -> bool:
+        """Whether another call or test vetoed it."""
+        finalist = None
         try:
             files, thrift = patched_files(rig, node.proposal.diff, self._problem.sources), self._thrift
             energy = EnergyTerms(thrift.meter, thrift.predicted_saving(node), may_tie) if thrift else None
-            finalist = Finalist(rig, files, energy)
-            self._win = finalist.verify(node, against_compile=self._is_worth_compiling(node))
+            finalist = Finalist(rig, files, energy, self._callers)
+            try:
+                self._win = finalist.verify(node, against_compile=self._is_worth_compiling(node))
+            except NotFaster as error:
+                is_level = error.speedup > 1 / (1 + self._settings.slowdown_threshold) and not finalist.is_vetoed
+                if not (may_gain_elsewhere and is_level and (other := finalist.call_that_gains())):
+                    raise
+                return self._verify(other, node)
             self._notes += finalist.notes
             outcome: CandidateOutcome = "faster" if self._win.objective == "speed" else "not-faster"
             verdict = Evaluation(outcome, f"verified at {claims.gain(self._win)}", self._win.comparison.speedup)
@@ -293,6 +330,7 @@ class Optimiser:
         node.evaluation = dataclasses.replace(
             node.evaluation, outcome=verdict.outcome, reason=verdict.reason, speedup=verdict.speedup
         )
+        return finalist is not None and finalist.is_vetoed
 
     @property
     def _may_compile(self) -> bool:

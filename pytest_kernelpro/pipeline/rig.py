@@ -1,17 +1,19 @@
 """The workers, the judge and the clocks for one kernel: all that a candidate is measured with."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.inspection import Inspection
 from pytest_kernelpro.errors import NotChecked, WorkerError
 from pytest_kernelpro.pipeline.kernel_call import KernelCall
 from pytest_kernelpro.pipeline.watch import Watch, uses_tf32
+from pytest_kernelpro.settings import with_marker
 from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.verify.judge import Judge, is_large
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable
@@ -22,28 +24,27 @@ from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Job, Worker
 from pytest_kernelpro.worker.process import MANY_CORES
+from pytest_kernelpro.worker.walker import FoundCall
 from pytest_kernelpro.worker.warm_parent import warm_parent
+
+W = TypeVar("W", bound=Worker)
+
+
+def _shapes(inputs: Inputs) -> dict[str, list[int]]:
+    return {
+        name: list(t.shape) for name, t in tensors_in(inputs).items() if not name.startswith(("buffer", "variable"))
+    }
 
 
 class Rig:
     """A context manager: on leaving it, no worker and no scratch file is left."""
 
     def __init__(self, test_id: str, watch: Watch, record: KernelCall, inspection: Inspection) -> None:
-        self.watch, self.record, self.settings = watch, record, watch.settings
+        self.watch, self.settings, self._inspection = watch, watch.settings, inspection
         environment = watch.environment
         self.root = environment.project.root
-        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch, choices=record.call.choices)
-        self.large = is_large(record.inputs)
-        self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large
-        self._opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in inspection.kernels)
-        self._policy = Policy.of(self.settings, uses_tf32=uses_tf32(inspection))
+        self._take_up(record, record.call.choices, has_reference=self.settings.reference is not None)
         self._workers: list[Worker] = []
-        self._is_set_up = False
-        shapes = {
-            name: list(t.shape)
-            for name, t in tensors_in(record.inputs).items()
-            if not name.startswith(("buffer", "variable"))
-        }
         isolation = sandbox.choose(self.settings.isolation)
         warm_parent().preload()
         self._cleanup = ExitStack()
@@ -53,13 +54,31 @@ class Rig:
             ini_file=environment.ini_file,
             cwd=environment.cwd,
             subject=record.subject,
-            shapes=shapes,
+            shapes=_shapes(record.inputs),
             leave_out=(environment.report_folder.resolve(),),
             scratch=self._cleanup.enter_context(scratch_folder()),
             isolation=isolation,
             timeout_s=self.settings.candidate_timeout + 20 * (record.profile.median_us if record.profile else 0) / 1e6,
             memory_bytes=self.settings.candidate_memory and self.settings.candidate_memory * (1 << 30),
         )
+
+    def _take_up(self, record: KernelCall, choices: Inputs, *, has_reference: bool) -> None:
+        self.record, self.has_reference = record, has_reference and not record.is_launch
+        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch, choices=choices)
+        self.large = is_large(record.inputs)
+        self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large
+        self._is_set_up = False
+
+    def for_call(self, found: FoundCall) -> "Rig":
+        """For another call of the same function, under its own test's tolerance. Its workers end with this one's."""
+        rig = copy.copy(self)
+        subject = self.record.subject | {"number" if self.record.is_launch else "call": found.number}
+        own = with_marker(self.watch.environment.settings, found.tolerance, found.test_id)
+        rig.settings = dataclasses.replace(self.settings, rtol=own.rtol, atol=own.atol, precision=own.precision)
+        record = dataclasses.replace(self.record, subject=subject, inputs=found.inputs)
+        rig._take_up(record, found.choices, has_reference=found.has_reference)
+        rig.job = dataclasses.replace(self.job, test_id=found.test_id, subject=subject, shapes=_shapes(found.inputs))
+        return rig
 
     def __enter__(self) -> "Rig":
         return self
@@ -75,8 +94,12 @@ class Rig:
         self, cache: str, files: Mapping[str, str] | None = None, job: Job | None = None, **options: Any
     ) -> Worker:
         """With `files`, it starts on the test at once."""
-        self._workers.append(Worker(job or self.job, cache, **options))
-        return self._workers[-1] if files is None else self._workers[-1].load(files)
+        worker = self.adopt(Worker(job or self.job, cache, **options))
+        return worker if files is None else worker.load(files)
+
+    def adopt(self, worker: W) -> W:
+        self._workers.append(worker)
+        return worker
 
     def holds(self, worker: Worker) -> bool:
         return worker in self._workers
@@ -87,15 +110,14 @@ class Rig:
                 self._workers.remove(worker)
                 worker.close()
 
-    def set_up(self) -> None:
+    def set_up(self, original: Worker | None = None) -> None:
         """Raises NotChecked if the original gives nothing to judge candidates by."""
         if self._is_set_up:
             return
-        self.original = self.worker("original", {})
-        self.has_reference = self.settings.reference is not None and not self.record.is_launch
-        self.oracle = Oracle(
-            self.original, self.hidden, self._policy, has_reference=self.has_reference, opaque=self._opaque
-        )
+        self.original = original or self.worker("original", {})
+        opaque = any(kernel.origin in ("triton", "cuda", "cpu") for kernel in self._inspection.kernels)
+        policy = Policy.of(self.settings, uses_tf32=uses_tf32(self._inspection))
+        self.oracle = Oracle(self.original, self.hidden, policy, has_reference=self.has_reference, opaque=opaque)
         self.judge = Judge(self.oracle)
         self.judge.prepare()
         try:

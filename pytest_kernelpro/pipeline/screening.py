@@ -13,6 +13,7 @@ from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import (
     KernelProError,
     KernelRaised,
+    OutOfTime,
     PatchError,
     WorkerError,
     WorkerTimeout,
@@ -64,6 +65,8 @@ def rejection(error: KernelProError) -> Evaluation:
     """What an error in judging a candidate says about it."""
     if isinstance(error, WorkerError) and os.strerror(errno.ENOSPC) in str(error) and _disk_is_full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())  # or the journal would blame it
+    if isinstance(error, OutOfTime):
+        return Evaluation("invalid", f"it {error}", is_cut_short=True)
     outcomes: list[tuple[type, CandidateOutcome]] = [
         (Wrong, "wrong"),
         (WorkerTimeout, "timeout"),

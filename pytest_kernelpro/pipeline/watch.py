@@ -2,8 +2,9 @@
 
 import os
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ class Watch:
         self.notes: list[str] = []
         self.references_checked = 0
         self.used_fixture = False
+        # By name: calls through the fixture, and launches outside it.
+        self.times_called: Counter[str] = Counter()
         self._calls_made = 0
         self._profiled: set[object] = set()
         self._current: KernelCall | None = None
@@ -106,6 +109,7 @@ class Watch:
             raise TypeError(f"kernelpro(fn, *args) takes the function to call, not {type(function).__name__}")
         name, number = name_of(function), self._calls_made
         self._calls_made, self.used_fixture = number + 1, True
+        self.times_called[name] += 1
         stand_in = self.environment.stand_in
         record = (
             None if stand_in and stand_in.gpu_used else self._before(name, {"call": number}, function, args, kwargs)
@@ -150,10 +154,10 @@ class Watch:
         if self._current:
             if request.name not in [site.kernel for site in self._current.sites]:
                 self._current.sites.append(site_of(request))
-        elif (
-            request.name not in [launch.name for launch in self._launches]
-            and not torch.cuda.is_current_stream_capturing()
-        ):
+            return
+        self.times_called[request.name] += 1
+        is_first = request.name not in [launch.name for launch in self._launches]
+        if is_first and not torch.cuda.is_current_stream_capturing():
             record = self._before(request.name, {"launch": request.name}, request.launch, request.args, request.kwargs)
             if record:
                 record.sites, record.kernel_names = [site_of(request)], {request.name}
@@ -166,7 +170,7 @@ class Watch:
         for record in (
             [] if self.used_fixture else [launch for launch in self._launches if launch.name in watched][:MAX_PROFILES]
         ):
-            self._profile(record, list(tensors_in(record.inputs)), lambda: record.count(lambda: None))  # noqa: B023
+            self._profile(record, list(tensors_in(record.inputs)))
         self._launches = []
         seed_as_before()
 
@@ -178,7 +182,7 @@ class Watch:
         changed = [
             name for name, now in tensors_in(record.call.inputs).items() if not same_bits(now, record.inputs[name])
         ]
-        self._profile(record, changed, lambda: self._count_launches(record))
+        self._profile(record, changed)
 
     def _count_launches(self, record: KernelCall) -> None:
         """On a second call: a first one also loads libraries and fills caches, unless an earlier test has."""
@@ -193,17 +197,24 @@ class Watch:
                 run()
 
         record.repeat(tallied)
-        record.count(lambda: None)
 
-    def _profile(self, record: KernelCall, changed: list[str], count: Callable[[], None]) -> None:
+    def _count_work(self, record: KernelCall) -> None:
+        if record.is_launch or record.device.type != "cpu":  # on a CPU, its operators are the gate's launches
+            record.count(lambda: None)
+        if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
+            work = record.repeat(count_work, self.settings.reference)[1]
+            record.work.matrix_flops, record.work.uncounted = work.matrix_flops, work.uncounted
+
+    def _profile(self, record: KernelCall, changed: list[str]) -> None:
         try:
-            count()
-            if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
-                record.work.matrix_flops = record.repeat(count_work, self.settings.reference)[1].matrix_flops
+            if not record.is_launch:
+                self._count_launches(record)
+            with record.aid("count of its work"):
+                self._count_work(record)
             record.time(changed)
             # A timeline only advises: the lack of one is no gap in the gate, and a search's gate needs none.
             if not os.environ.get(WORKER_VARIABLE):
-                with suppress(RuntimeError):
+                with record.aid("timeline"):
                     record.trace(self.environment.tracer, changed)
         except Exception as error:  # the test's own call went well, so this must not fail it
             self.recorder.gaps.append(

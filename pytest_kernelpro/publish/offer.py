@@ -11,6 +11,7 @@ from pytest_kernelpro.model import Search, TestResult, Win
 from pytest_kernelpro.patch import split_lines
 from pytest_kernelpro.report import claims, markdown
 from pytest_kernelpro.report.files import slug
+from pytest_kernelpro.report.rivals import merit
 
 BRANCH_PREFIX = "kernelpro/"
 _MARKER = re.compile(r"<!-- kernelpro patch ([0-9a-f]+) -->")
@@ -34,8 +35,9 @@ class Offer:
 
     @property
     def branch(self) -> str:
-        """The same for every test of a kernel in one file. A lambda's name tells nothing, so there its test counts."""
-        owner = self.result.id.partition("[" if "<lambda>" in self.search.kernel else "::")[0]
+        """The same for every test of a function. A lambda's name tells nothing, so there its test counts."""
+        first = min((call.test for call in self.win.calls), default=self.result.id)
+        owner = first.partition("[" if "<lambda>" in self.search.kernel else "::")[0]
         return BRANCH_PREFIX + slug(owner, self.search.kernel)
 
     @property
@@ -54,7 +56,7 @@ class Offer:
         name, saved = markdown.one_line(self.search.kernel[:120]), claims.energy_saved(self.win)
         if saved is not None:
             return f"Cut the energy of {name} by {saved:.1%}"
-        return f"Speed up {name} by {self.win.comparison.speedup:.2f}×"
+        return f"Speed up {name} by {claims.headline(self.win)}"
 
     @property
     def commit_message(self) -> str:
@@ -82,7 +84,7 @@ def offers_in(results: Sequence[TestResult]) -> list[Offer]:
     found = [Offer(result, search, search.win) for result in results for search in result.searches if search.win]
     offers: list[Offer] = []
     taken: set[str] = set()
-    for offer in sorted(found, key=lambda offer: (offer.win.objective != "speed", -offer.win.comparison.speedup)):
+    for offer in sorted(found, key=lambda offer: merit(offer.win), reverse=True):
         if taken.isdisjoint(keys := (offer.branch, offer.fingerprint)):
             taken.update(keys)
             offers.append(offer)

@@ -10,6 +10,7 @@ from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
 NOT_MEASURED = "not measured"
+BY_SHAPE = ("Test", "Inputs", "Before", "After", "Speed")
 _AUTHORS = {
     "tuner": "the tuner (no model)",
     "fixes": "a rule's built-in fix (no model)",
@@ -72,7 +73,27 @@ def gain(win: Win) -> str:
 
 def headline(win: Win) -> str:
     saved = energy_saved(win)
-    return f"{win.comparison.speedup:.2f}×" if saved is None else f"{saved:.1%} less energy"
+    return f"{up_to(win)}{win.comparison.speedup:.2f}×" if saved is None else f"{saved:.1%} less energy"
+
+
+def up_to(win: Win) -> str:
+    """One call's gain must not read as that of all."""
+    return "up to " if len(win.calls) > 1 else ""
+
+
+def by_shape(win: Win) -> list[tuple[str, str, str, str, str]]:
+    """For a function with several calls: each one's test, inputs, time before and after, and the patch's speed."""
+    in_one_file = len({call.test.partition("::")[0] for call in win.calls}) == 1
+    return [
+        (
+            call.test.partition("::")[2] if in_one_file else call.test,
+            call.inputs,
+            duration(call.comparison.old_us),
+            duration(call.comparison.new_us),
+            interval(call.comparison) + (", same kernels" if call.is_unchanged else ""),
+        )
+        for call in (win.calls if len(win.calls) > 1 else ())
+    ]
 
 
 def prospect(finding: Finding) -> str:
@@ -137,6 +158,7 @@ def proof(win: Win) -> list[tuple[str, str]]:
         *(("Warning", warning) for warning in checks.warnings),
         ("Author", author(win.proposer)),
         ("Measured on", f"{win.device}, {counted(win.comparison.pairs, 'pair')} of calls"),
+        ("Tests", f"{counted(len(win.tests), 'test')} passed with it" if win.tests else ""),
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
         ("Tolerance", checks.tolerance),
         ("Peak memory", f"{size(checks.peak_bytes)}; the original's is {size(checks.original_peak_bytes)}"),
@@ -155,8 +177,12 @@ def check_command(test_id: str, patch_file: str) -> str:
 def gaps_in_proof(win: Win) -> Iterator[str]:
     if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
-    yield f"Its speed was measured only at the test's sizes, on {win.device}."
-    yield "Its accuracy was checked only in the test's data types."
+    tests = "tests'" if len(win.tests) > 1 else "test's"
+    yield f"Its speed was measured only at the {tests} sizes, on {win.device}."
+    yield f"Its accuracy was checked only in the {tests} data types."
+    if len(win.calls) > 1:
+        yield "The long race in fresh processes, and any sanitizer, ran only for the table's first call."
+    yield from win.verification.left_out
     if win.energy:
         yield "Its energy is the whole card's, in a loop on one set of inputs; another program on the card would count."
     yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())

@@ -12,6 +12,7 @@ from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import RESULTS_FORMAT, Search, TestResult
 from pytest_kernelpro.report.redaction import without_secrets
+from pytest_kernelpro.report.rivals import one_for_each_function
 from pytest_kernelpro.storage import locked, write_atomically
 
 
@@ -27,7 +28,7 @@ def write_report(
     """The results as written: without secrets, and with each win naming its patch file."""
     from pytest_kernelpro.report.html import render
 
-    results = without_secrets(results)
+    results = without_secrets(one_for_each_function(results))
     shown = folder.relative_to(root) if root and folder.is_relative_to(root) else folder
     with locked(folder):
         results = [
@@ -45,8 +46,8 @@ def write_report(
 def _write_patch(folder: Path, result: TestResult, search: Search) -> Search:
     name = f"patches/{slug(result.id, search.kernel)}.patch"
     if search.win is None:
-        if any(candidate.kernel == search.kernel for candidate in result.candidates):  # an earlier run's is out of date
-            (folder / name).unlink(missing_ok=True)
+        if search.led_by or any(candidate.kernel == search.kernel for candidate in result.candidates):
+            (folder / name).unlink(missing_ok=True)  # an earlier run's is out of date
         return search
     write_atomically(folder / name, search.win.diff)
     return dataclasses.replace(search, win=dataclasses.replace(search.win, patch_file=name))

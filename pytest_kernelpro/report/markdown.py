@@ -76,8 +76,14 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
     if win.objective == "energy":
         yield f"With this patch {name} uses **{claims.gain(win)}** on {escape(win.device)}."
     else:
-        yield f"This patch speeds up {name} by **{claims.interval(win.comparison)}** on {escape(win.device)}."
+        speed = f"{claims.up_to(win)}**{claims.interval(win.comparison)}**"
+        yield f"This patch speeds up {name} by {speed} on {escape(win.device)}."
     yield f"What changed: {escape(win.idea)}"
+    if rows := claims.by_shape(win):
+        yield _table(claims.BY_SHAPE, rows[:_MOST_ITEMS])
+        if rest := rows[_MOST_ITEMS:]:
+            yield f"The HTML report has {counted(len(rest), 'more call')}. None is proven slower."
+        yield "On the first of these calls:"
     yield _table(["Version", "Median", "Patch against it"], claims.timings(win))
     yield "### Diagnosis"
     profile = next((profile for profile in result.profiles if profile.name == search.kernel), None)
@@ -105,7 +111,8 @@ def run_summary(results: Sequence[TestResult], targets: Sequence[str]) -> str:
 
 def _patches(results: Sequence[TestResult], objective: Objective) -> list[str]:
     return [
-        f"{search.kernel}: {claims.gain(win)} on {win.device}; {win.idea}. Author: {claims.author(win.proposer)}"
+        f"{search.kernel}: {claims.up_to(win)}{claims.gain(win)} on {win.device}; {win.idea}. "
+        f"Author: {claims.author(win.proposer)}"
         for result in results
         for search in result.searches
         if (win := search.win) and win.objective == objective

@@ -1,7 +1,7 @@
 """Findings and the summary, as plain text."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 
 from pytest_kernelpro.model import Finding, Search, TestResult
@@ -41,10 +41,19 @@ def tally(results: Sequence[TestResult]) -> str:
     return ", ".join(parts) + (f"; {blocked} blocked" if blocked else "")
 
 
-def search_lines(search: Search, folder: Path) -> Iterator[str]:
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def search_lines(search: Search, folder: Path, *, verbose: bool = False) -> Iterator[str]:
     yield f"{search.kernel}: {search.summary}"
     if win := search.win:
         yield f"  {duration(win.comparison.old_us)} -> {duration(win.comparison.new_us)} on {win.device}"
+        if rows := claims.by_shape(win):
+            shown = rows if verbose else rows[:_MOST_LINES]
+            yield from (f"  {line}" for line in _table([claims.BY_SHAPE, *shown]))
+            yield from (f"  {line}" for line in _the_rest(rows, shown))
         if win.energy:
             yield f"  {claims.energy_in_words(win.energy)}"
         if reference := win.against_reference:
@@ -52,20 +61,31 @@ def search_lines(search: Search, folder: Path) -> Iterator[str]:
         if compiled := win.against_compile:
             yield f"  {compiled.speedup:.2f}× torch.compile's speed ({duration(compiled.old_us)}) in the same run"
         yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input"
+        yield from (f"  note: {text}" for text in win.verification.left_out[: None if verbose else _MOST_LINES])
         yield from (f"  warning: {warning}" for warning in win.verification.warnings)
         yield f"  git apply {folder / win.patch_file}"
     yield from (f"  note: {note}" for note in search.notes)
 
 
-def _grouped(pairs: Iterable[tuple[str, str]]) -> list[list[str]]:
-    """Each text once, with the first test that it is about."""
+def _the_rest(items: Sized, shown: Sized) -> list[str]:
+    return [f"... and {len(items) - len(shown)} more; see the report, or use -v"] if len(shown) < len(items) else []
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> list[tuple[tuple[str, ...], str]]:
+    """Each text once, after the tests that it is about."""
     tests: dict[str, list[str]] = {}
     for text, test in pairs:
         tests.setdefault(text, []).append(test)
-    return [
-        [f"{ids[0]}{f' and {len(ids) - 1} more' if len(ids) > 1 else ''}", *(f"  {line}" for line in text.split("\n"))]
-        for text, ids in tests.items()
-    ]
+    return [(tuple(ids), text) for text, ids in tests.items()]
+
+
+def _under_headings(blocks: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[str]:
+    texts: dict[tuple[str, ...], list[str]] = {}
+    for ids, text in blocks:
+        texts.setdefault(ids, []).append(text)
+    for ids, own in texts.items():
+        yield f"{ids[0]} and {len(ids) - 1} more" if len(ids) > 1 else ids[0]
+        yield from (f"  {line}" for text in own for line in text.split("\n"))
 
 
 def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> Iterator[str]:
@@ -84,11 +104,10 @@ def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> It
             for c in r.against
         ),
     ]
-    for section in sections:
-        shown = section if verbose else section[:_MOST_LINES]
-        yield from (line for block in shown for line in block)
-        if len(shown) < len(section):
-            yield f"... and {len(section) - len(shown)} more; see the report, or use -v"
-    searches = _grouped(("\n".join(search_lines(s, folder)), r.id) for r in results for s in r.searches)
-    yield from (line for block in searches for line in block)
+    shown = [block for section in sections for block in section[: None if verbose else _MOST_LINES]]
+    searches = _grouped(
+        ("\n".join(search_lines(s, folder, verbose=verbose)), r.id) for r in results for s in r.searches if not s.led_by
+    )
+    yield from _under_headings([*shown, *searches])
+    yield from _the_rest([block for section in sections for block in section], shown)
     yield tally(results)

@@ -30,6 +30,8 @@ class Journal:
         self.finished_with = ""
         # The energy proxy of each node that has been counted.
         self.energy_pj: dict[int, float] = {}
+        # By diff: proposals that the end of a budget cut short, each with its parent.
+        self.unjudged: dict[str, tuple[Node, Proposal]] = {}
 
     def __enter__(self) -> "Journal":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,6 +73,10 @@ class Journal:
             proposal, evaluation = from_json(Proposal, record["proposal"]), from_json(Evaluation, record["evaluation"])
             self._tree.add(nodes[record["parent"]], proposal, evaluation, record["at_s"])
             self.seconds_spent = record["at_s"]
+            self.unjudged.pop(proposal.diff, None)
+        elif "unjudged" in record:
+            proposal = from_json(Proposal, record["unjudged"])
+            self.unjudged[proposal.diff] = nodes[record["parent"]], proposal
         elif "verdict" in record:
             nodes[record["node"]].evaluation = from_json(Evaluation, record["verdict"])
         elif "asked" in record:
@@ -95,6 +101,9 @@ class Journal:
         self._append(
             {"parent": node.parent.id, "proposal": node.proposal, "evaluation": node.evaluation, "at_s": node.at_s}
         )
+
+    def postpone(self, parent: Node, proposal: Proposal) -> None:
+        self._append({"parent": parent.id, "unjudged": proposal})
 
     def amend(self, node: Node) -> None:
         self._append({"node": node.id, "verdict": node.evaluation})

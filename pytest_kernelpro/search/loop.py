@@ -75,6 +75,8 @@ class Search:
         # What other threads have finished, as the step that takes it in on this one.
         self._arrivals: queue.Queue[Callable[[], None]] = queue.Queue()
         self._being_judged: list[Node] = []
+        # Those that the end of the budget cut short, each with its parent.
+        self.unjudged: list[tuple[Node, Proposal]] = []
 
     @property
     def seconds_left(self) -> float:
@@ -98,14 +100,18 @@ class Search:
             while self._being_judged:
                 self.tree.release(self._being_judged.pop())
 
-    def add(self, parent: Node, proposal: Proposal) -> Node:
+    def add(self, parent: Node, proposal: Proposal) -> Node | None:
         twin = self._twin_of(proposal)
         return self._record(parent, proposal, twin.evaluation if twin else self.evaluate(proposal, self.seconds_left))
 
     def _twin_of(self, proposal: Proposal) -> Node | None:
         return next((node for node in self.tree.nodes if node.proposal.diff == proposal.diff), None)
 
-    def _record(self, parent: Node, proposal: Proposal, evaluation: Evaluation) -> Node:
+    def _record(self, parent: Node, proposal: Proposal, evaluation: Evaluation) -> Node | None:
+        if evaluation.is_cut_short:
+            self.unjudged.append((parent, proposal))
+            self.notes.append(f"the time ran out before this was judged: {proposal.idea}")
+            return None
         node = self.tree.add(parent, proposal, evaluation, self._earlier_s + self.elapsed_s)
         self.on_node(node)
         return node

@@ -34,6 +34,8 @@ class Evaluation:
     raw_metrics: str = ""
     # Of the compiled code. Two candidates with the same one are one kernel.
     fingerprint: str = ""
+    # The budget ended before there was a verdict, so it gets no node.
+    is_cut_short: bool = False
 
     @property
     def works(self) -> bool:

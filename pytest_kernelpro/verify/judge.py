@@ -84,12 +84,16 @@ class Judge:
     def screen(self, candidate: Runner) -> None:
         self._check(candidate, self._screening, thorough=False)
 
+    def compare(self, candidate: Runner) -> Checked:
+        """On every kind of input. Raises Wrong."""
+        return self._check(candidate, self.oracle.hidden.all(), thorough=True)
+
     def verify(self, candidate: Runner) -> Checked:
         """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything.
 
         A MemoryError says nothing about the candidate: the device was too full to check it.
         """
-        checked = self._check(candidate, self.oracle.hidden.all(), thorough=True)
+        checked = self.compare(candidate)
         torch.cuda.empty_cache()  # the fresh workers that come next need the room
         if not checked.rejects_zeros or not checked.rejects_stale:
             fake = "a stale output" if checked.rejects_zeros else "all zeros"

@@ -19,7 +19,7 @@ import torch
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
-from pytest_kernelpro.errors import KernelRaised, PatchError, WorkerDied, WorkerError, WorkerTimeout
+from pytest_kernelpro.errors import KernelRaised, OutOfTime, PatchError, WorkerDied, WorkerError, WorkerTimeout
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
@@ -30,6 +30,7 @@ from pytest_kernelpro.worker.tree import copy_project, write_into
 
 _POOL_SIZE = 3
 _START_S = 60.0
+_MOST_TESTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Job:
     test_id: str
     ini_file: Path | None
     cwd: Path
-    # {"call": its number in the test} or {"launch": the kernel's name}. With {"zeros": True} the test runs to its end
-    # on zeros in place of the kernel's results, and with nothing it simply runs.
+    # {"call": its number in the test} or {"launch": the kernel's name, "number": of the launch, if not the first}.
+    # With {"zeros": True} the test runs to its end on zeros in place of the kernel's results, and with nothing it
+    # simply runs. `Walker` adds {"walk": where to stop}.
     subject: dict[str, Any]
     shapes: dict[str, list[int]]
     leave_out: tuple[Path, ...]
@@ -51,6 +53,8 @@ class Job:
     traces: bool = False
     # Of the host's memory. By default, most of what is free.
     memory_bytes: float | None = None
+    # To run in place of the one test: ids, of which one without parameters stands for all of them.
+    tests: tuple[str, ...] = ()
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
@@ -125,6 +129,7 @@ class Worker:
                 "root": str(job.root),
                 "tree": str(self.tree),
                 "test_id": job.test_id,
+                "tests": job.tests,
                 "ini_file": job.ini_file and str(job.ini_file),
                 "cwd": str(job.cwd),
                 "path": sys.path,
@@ -153,8 +158,15 @@ class Worker:
             return self._process.receive(min(timeout_s, left))
         except WorkerTimeout:
             if left < timeout_s:
-                raise WorkerTimeout("was still being judged when the search's time ran out") from None
+                raise OutOfTime("was still being judged when the search's time ran out") from None
             raise
+
+    def _next_stop(self, timeout_s: float) -> Message:
+        """Each of several tests has the time to itself."""
+        for _ in range(_MOST_TESTS):
+            if "progress" not in (reply := self._receive(timeout_s)):
+                return reply
+        raise WorkerTimeout(f"ran more than {_MOST_TESTS:,} tests")
 
     def wait_until_ready(self) -> None:
         if self._state == "idle" or not self._process.alive:
@@ -162,7 +174,7 @@ class Worker:
         if self._state != "loading":
             return
         self._state = "idle"
-        reply = self._receive(self.job.timeout_s + _START_S * (self.loads == 1))
+        reply = self._next_stop(self.job.timeout_s + _START_S * (self.loads == 1))
         if "shapes" not in reply:
             raise KernelRaised(
                 f"did not get as far as the kernel: {reply.get('failure') or 'the test passed without it'}"
@@ -178,6 +190,13 @@ class Worker:
         """For a job with no subject: why the test did not pass."""
         reply = self._process.receive(timeout_s)
         return str(reply.get("failure") or "") or None
+
+    def test_outcomes(self, timeout_s: float) -> dict[str, str]:
+        """For a job with `tests`: why each test or file did not pass, or "" if it did."""
+        outcomes = self._next_stop(timeout_s).get("outcomes")
+        if not isinstance(outcomes, dict):
+            raise WorkerDied("sent an unreadable answer")
+        return {test: str(failure) for test, failure in outcomes.items()}
 
     def finish(self) -> str:
         """Let the process exit by itself, and give its last output."""

@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 import torch
@@ -16,13 +16,14 @@ from pytest_kernelpro.capture.call import Call, device_of, tensors_in
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
-from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.keys import CALL_HANDLER, without_parameters
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import loop, outputs, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.global_state import GlobalState
+from pytest_kernelpro.worker.stops import Stops, describe_call, export_inputs
 from pytest_kernelpro.worker.trace import Tracing
 from pytest_kernelpro.worker.tree import Redirect
 
@@ -63,7 +64,7 @@ class Host:
             self._enter(Path(message["root"]), test.tree, message)
             test.run()
             if test.next_message is None:
-                self.channel.send({"failure": test.failure})
+                self.channel.send({"failure": test.failure, "outcomes": test.outcomes})
             message = test.next_message or self.channel.receive()
 
     def _enter(self, root: Path, tree: Path, message: Message) -> None:
@@ -82,19 +83,23 @@ class Host:
 
 
 class _Test(triton_adapter.Listener):
-    """A pytest plugin for one run of one test."""
+    """A pytest plugin for one run of a job's test, or tests."""
 
     def __init__(self, host: Host, job: Message) -> None:
         self._host, self._job, self.tree = host, job, Path(job["tree"])
-        self._node_id = f"{self.tree}/{job['test_id']}"
-        self._calls_before = job["subject"].get("call")
-        self._reference: Callable[..., Any] | None = None
+        self._tests = set(job["tests"])
+        # By file, since pytest refuses an id that no longer exists.
+        wanted = dict.fromkeys(test.partition("::")[0] for test in job["tests"]) or [job["test_id"]]
+        self._paths = [f"{self.tree}/{each}" for each in wanted]
+        self._stops = Stops(job["subject"], Project(self.tree))
+        self._options: dict[str, Any] = {}
         self.failure = "pytest did not run the test"
+        self.outcomes: dict[str, str] = {}
         self.next_message: Message | None = None
 
     def run(self) -> None:
         job = self._job
-        arguments = [self._node_id, f"--rootdir={self.tree}", "-q", "-s", "--tb=line", "--no-header"]
+        arguments = [*self._paths, f"--rootdir={self.tree}", "-q", "-s", "--tb=line", "--no-header"]
         if ini_file := job["ini_file"]:
             inside = Path(ini_file).is_relative_to(job["root"])
             arguments += ["-c", str(self.tree / Path(ini_file).relative_to(job["root"])) if inside else ini_file]
@@ -105,14 +110,28 @@ class _Test(triton_adapter.Listener):
         for name, value in OVERRIDES.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
-        config.args[:] = [self._node_id]
+        if self._tests:
+            config.option.maxfail, config.option.continue_on_collection_errors = 0, True
+        config.args[:] = self._paths
         if self._job["subject"]:
             config.stash[CALL_HANDLER] = self._on_call
         return (yield)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+        """Whatever other plugins would leave out or shuffle, every worker runs the same tests in the same order."""
+        chosen = [item for item in items if {item.nodeid, without_parameters(item.nodeid)} & self._tests]
+        outcome = yield
+        if self._tests:
+            items[:] = chosen
+        return outcome
+
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        references = (marker.kwargs.get("reference") for marker in item.iter_markers("kernelpro"))
-        self._reference = next(filter(callable, references), None)
+        markers = reversed(list(item.iter_markers("kernelpro")))
+        self._options = {
+            name: value for marker in markers for name, value in marker.kwargs.items() if value is not None
+        }
+        self._stops.start_test(item.nodeid)
         # So that whatever the test draws besides its tensors is the same in every worker.
         random.seed(0)
         torch.manual_seed(0)
@@ -133,46 +152,62 @@ class _Test(triton_adapter.Listener):
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.failure = _last_error(report.longreprtext)
+            self.failure = self.outcomes[report.nodeid] = _last_error(report.longreprtext)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
             self.failure = " ".join(crash.message.split())[:600] if crash else _last_error(report.longreprtext)
+            self.outcomes[report.nodeid] = self.failure or "it did not pass"
         elif report.when == "call":
-            self.failure = ""
+            self.failure = self.outcomes.setdefault(report.nodeid, "")
+        if self._tests and report.when == "teardown":
+            self._host.channel.send({"progress": report.nodeid})
 
     def _on_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._job["subject"].get("zeros"):
             return map_leaves(function(*args, **kwargs), lambda _, leaf: leaf * 0 if is_plain(leaf) else leaf, "")
-        if self._calls_before == 0:
+        if "launch" not in self._job["subject"] and self._stops.is_wanted(function, args, kwargs):
             self._serve(function, args, kwargs)
-        if self._calls_before:
-            self._calls_before -= 1
         return function(*args, **kwargs)
 
     def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
-        if "launch" in self._job["subject"] and (request := describe()).name == self._job["subject"]["launch"]:
+        is_named = "launch" in self._job["subject"] and (request := describe()).name == self._job["subject"]["launch"]
+        if is_named and self._stops.is_wanted(request.launch, request.args, request.kwargs):
             self._serve(request.launch, request.args, request.kwargs)
 
-    def _serve(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    def _serve(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Returns only if the judge has the test go on to a later call."""
         triton_adapter.state.listener = triton_adapter.Listener()
-        call, host = Call(function, args, kwargs, Project(self.tree)), self._host
+        call = Call(function, args, kwargs, Project(self.tree))
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)
-        shapes = {name: list(tensor.shape) for name, tensor in tensors_in(call.inputs).items()}
-        calls = server.Server(call, self._reference, *host.arenas, Project(self.tree), host.tracing)
-        if is_large(call.inputs):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            message = self._answer_calls(call)
+        if message["do"] != "advance":
+            self.next_message = message
+            raise _Served
+        self._stops.target, triton_adapter.state.listener = message["to"], self
+
+    def _answer_calls(self, call: Call) -> Message:
+        """Gives the first message that is about something else."""
+        host, project = self._host, Project(self.tree)
+        found: Message = {"shapes": {name: list(tensor.shape) for name, tensor in tensors_in(call.inputs).items()}}
+        calls = server.Server(call, self._options.get("reference"), *host.arenas, project, host.tracing)
+        if self._stops.walks:
+            found |= {"place": self._stops.place} | describe_call(call, self._options)
+        elif is_large(call.inputs):
             call.forget_values()
             torch.cuda.empty_cache()
-        host.channel.send({"shapes": shapes})
-        while (message := host.channel.receive())["do"] in ("call", "loop"):
+        host.channel.send(found)
+        while (message := host.channel.receive())["do"] in ("call", "loop", "export"):
             if message["do"] == "loop":
                 host.channel.send(loop.queue_calls(call, host.arenas[0], message))
+            elif message["do"] == "export":
+                host.channel.send(export_inputs(call, host.arenas[0], message))
             else:
                 host.channel.send(calls.answer(message) | self._after_call())
-        self.next_message = message
-        raise _Served
+        return message
 
     def _after_call(self) -> Message:
         host = self._host

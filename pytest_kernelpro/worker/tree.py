@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -24,18 +24,24 @@ def _is_secret(name: str) -> bool:
     return name in (".env", ".netrc", ".pypirc", ".git-credentials") or name.startswith(".env.")
 
 
-def copy_project(root: Path, target: Path, leave_out: Sequence[Path]) -> None:
-    count = 0
+def project_folders(root: Path, leave_out: Sequence[Path] = ()) -> Iterator[tuple[Path, list[str]]]:
+    """Each with its files, among which a link to a folder counts."""
     for folder, subfolders, files in os.walk(root):
         here = Path(folder)
-        there = target / here.relative_to(root)
-        there.mkdir(parents=True, exist_ok=True)
         links = [name for name in subfolders if (here / name).is_symlink()]
         subfolders[:] = [name for name in subfolders if name not in links and _belongs(here / name, leave_out)]
+        yield here, [*files, *links]
+
+
+def copy_project(root: Path, target: Path, leave_out: Sequence[Path]) -> None:
+    count = 0
+    for here, files in project_folders(root, leave_out):
+        there = target / here.relative_to(root)
+        there.mkdir(parents=True, exist_ok=True)
         count += len(files)
         if count > MAX_FILES:
             raise NotChecked(f"{root} holds over {MAX_FILES:,} files; narrow pytest's rootdir to the project")
-        for name in (*files, *links):
+        for name in files:
             if name not in _LEFT_OUT and not _is_secret(name):
                 _copy_file(root, here / name, target, there / name)
 

@@ -1,0 +1,83 @@
+"""A count, a floor or a timeline advises. It is right, or it is left out with a note."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import flop_counter
+
+from pytest_kernelpro.capture.call import Call, copied
+from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.measure.work import count_work
+from pytest_kernelpro.pipeline.floors import without_beaten_floors
+from pytest_kernelpro.pipeline.kernel_call import KernelCall
+from pytest_kernelpro.report.files import read_results
+
+
+def test_grouped_query_attention_counts_every_query_head(monkeypatch):
+    formula = flop_counter.sdpa_flop_count
+
+    def as_in_torch_2_11(query, key, value):
+        assert query[1] == key[1] == value[1]
+        return formula(query, key, value)
+
+    monkeypatch.setattr(flop_counter, "sdpa_flop_count", as_in_torch_2_11)
+    query, key = torch.ones(3, 8, 16, 32), torch.ones(3, 2, 16, 32)
+
+    _, work = count_work(lambda: torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True))
+
+    assert (work.matrix_flops, work.uncounted) == (2 * 2 * 3 * 8 * 16 * 16 * 32, "")
+
+
+def momentum(weight, gradient, mean):
+    mean.lerp_(gradient, 0.1)
+    weight.sub_(mean)
+
+
+def into(out, a, b):
+    torch.add(a, b, out=out)
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"), [(momentum, 5), (into, 3), (lambda a, b, c: a.addcmul_(b, c), 4), (torch.addcmul, 4)]
+)
+def test_an_input_that_is_updated_in_place_is_both_read_and_written(function, passes):
+    call = Call(function, tuple(torch.randn(3, 100)), {}, Project(Path()))
+    record = KernelCall("f", {"call": 0}, call, copied(call.inputs))
+
+    record.count(lambda: None)
+
+    assert record.bytes_moved == passes * 400
+
+
+def test_failing_aids_become_notes_and_the_candidate_is_still_judged(project):
+    project.copy("candidates/product").edit("kernel.py", "def product(a, b):\n", "def product(a, b):\n    a[:1] @ b\n")
+    project.write(
+        "broken.py",
+        """
+        from pytest_kernelpro.capture import torch_adapter
+        from pytest_kernelpro.pipeline import kernel_call
+
+        torch_adapter.matrix_flops = kernel_call.timeline = lambda *_: [][0]
+        """,
+    )
+
+    outcome = project.judge("kernel.py", "def product(a, b):\n    return a @ b\n", "-p", "broken")
+
+    assert outcome.test["candidates"][0]["verified"] and outcome.test["outcome"] == "new", outcome.output
+    assert "note: product has no roofline: counting the FLOPs of " in outcome.output
+    assert "note: product has no timeline: measuring it raised IndexError" in outcome.output
+
+
+@pytest.mark.parametrize(("share", "is_kept"), [(0.9, True), (1.1, False)])
+def test_a_floor_above_a_verified_time_is_withdrawn(share, is_kept):
+    won = read_results(Path(__file__).with_name("report") / "recorded_results.json")[0][0]
+    roofline = dataclasses.replace(won.profiles[0].roofline, floor_us=share * won.searches[0].win.comparison.new_us)
+
+    result = without_beaten_floors(
+        dataclasses.replace(won, profiles=(dataclasses.replace(won.profiles[0], roofline=roofline),))
+    )
+
+    assert (result.profiles[0].roofline is not None) == is_kept
+    assert any("the floor was wrong" in note for note in result.notes) != is_kept
