@@ -46,6 +46,12 @@ class Request:
     parameters: tuple[str, ...]
     constants: tuple[str, ...]
     configs: tuple[dict[str, Any], ...]
+    grid: Any = None
+    # By the name that each sets.
+    heuristics: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    has_config_hook: bool = False
+    # The constants and options that reach the compiler. Empty until the launch has run.
+    ran: dict[str, Any] = field(default_factory=dict)
 
 
 class Listener:
@@ -62,6 +68,8 @@ class Listener:
 class _Thread(threading.local):
     jit_call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
     tuner_call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
+    # While a launch is under way: those of its requests that a listener has asked for.
+    requests: tuple[Request, ...] | None = None
 
 
 @dataclass
@@ -101,7 +109,7 @@ def install(targets: tuple[str, ...] = ()) -> None:
         _check_version()
         from triton.compiler.compiler import CompiledKernel
         from triton.runtime import driver
-        from triton.runtime.autotuner import Autotuner
+        from triton.runtime.autotuner import Autotuner, Heuristics
         from triton.runtime.jit import JITFunction, KernelInterface
 
         wrappers: list[tuple[type, str, Callable[..., Any]]] = [
@@ -114,6 +122,8 @@ def install(targets: tuple[str, ...] = ()) -> None:
         ]
         for owner, name, wrapper, original in [(*row, getattr(row[0], row[1])) for row in wrappers]:
             setattr(owner, name, _method(wrapper, original))
+        for layer in (JITFunction, Autotuner, Heuristics):
+            layer.run = _method(_on_run, layer.run)
         if targets:
             state.driver = _StandInDriver(targets)
             driver.set_active(state.driver)
@@ -140,37 +150,109 @@ def _method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callab
     return method
 
 
+def _layers(kernel: Any) -> list[Any]:
+    """Autotuners, heuristics and a library's own wrappers from the outside in, and last the JIT function."""
+    layers = [kernel]
+    while not _is_jit(layers[-1]) and hasattr(layers[-1], "fn"):
+        layers.append(layers[-1].fn)
+    return layers
+
+
+def _is_jit(kernel: Any) -> bool:
+    """A wrapper may hand on every attribute of the function that it wraps."""
+    return hasattr(kernel, "params") and inspect.isfunction(getattr(kernel, "fn", None))
+
+
 def _jit_function(kernel: Any) -> Any:
-    while not hasattr(kernel, "params") and hasattr(kernel, "fn"):
-        kernel = kernel.fn
-    return kernel
+    return _layers(kernel)[-1]
 
 
 def _on_subscript(original: Any, kernel: Any, grid: Any, /) -> Any:
     run = original(kernel, grid)
+    if not _is_jit(_jit_function(kernel)):  # what it wraps is seen when that is launched
+        return run
 
     def launch(*args: Any, **kwargs: Any) -> Any:
-        frame = sys._getframe(1)
-        state.listener.requested(lambda: _request(kernel, run, args, kwargs, frame))
-        return run(*args, **kwargs)
+        return _announce(kernel, grid, run, args, kwargs, sys._getframe(1))
 
     return launch
 
 
-def _request(kernel: Any, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Request:
-    def launch(*args: Any, **kwargs: Any) -> None:
-        run(*args, **kwargs)
+def _on_run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Sees a launch that has no subscript, as a library's own wrapper may make."""
+    if _thread.requests is not None or kwargs.get("warmup", True) or not _is_jit(_jit_function(kernel)):
+        return original(kernel, *args, **kwargs)
+    grid = kwargs.pop("grid", None)
+    run = functools.partial(original, kernel, grid=grid, warmup=kwargs.pop("warmup"))
+    return _announce(kernel, grid, run, args, kwargs, sys._getframe(1))
 
-    jit, tuner = _jit_function(kernel), kernel
-    while tuner is not jit and not hasattr(tuner, "configs"):
-        tuner = tuner.fn
+
+def _announce(kernel: Any, grid: Any, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+    described: list[Request] = []
+
+    def describe() -> Request:
+        described.append(_request(kernel, grid, run, args, kwargs, frame))
+        return described[-1]
+
+    state.listener.requested(describe)
+    return _run_for(described, run, args, kwargs)
+
+
+def _run_for(requests: list[Request], run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = _thread.requests
+    _thread.requests = (*(outer or ()), *requests)
+    try:
+        return run(*args, **kwargs)
+    finally:
+        _thread.requests = outer
+
+
+def _request(
+    kernel: Any, grid: Any, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+) -> Request:
+    from triton.runtime.autotuner import Heuristics
+
+    def launch(*args: Any, **kwargs: Any) -> None:
+        _run_for([], run, args, kwargs)
+
+    *wrappers, jit = _layers(kernel)
     launch.__name__ = jit.fn.__name__
-    constants = tuple(parameter.name for parameter in jit.params if parameter.is_constexpr)
-    configs = tuple(config.all_kwargs() for config in getattr(tuner, "configs", ()))
-    return Request(jit.fn.__name__, launch, args, kwargs, frame, jit.fn, tuple(jit.arg_names), constants, configs)
+    configs = next((layer.configs for layer in wrappers if hasattr(layer, "configs")), ())
+    return Request(
+        jit.fn.__name__,
+        launch,
+        args,
+        kwargs,
+        frame,
+        jit.fn,
+        parameters=tuple(jit.arg_names),
+        constants=tuple(parameter.name for parameter in jit.params if parameter.is_constexpr),
+        configs=tuple(config.all_kwargs() for config in configs),
+        grid=grid,
+        heuristics={
+            name: rule for layer in wrappers if isinstance(layer, Heuristics) for name, rule in layer.values.items()
+        },
+        has_config_hook=any(config.pre_hook for config in configs),
+    )
+
+
+def _note_settings(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """An autotuner's trials come first, so the last note is of the configuration that it picked."""
+    import triton.language as tl
+
+    given = dict(zip(request.parameters, args, strict=False)) | kwargs
+    request.ran.clear()
+    for name in (*request.constants, *_OPTIONS):
+        value = given.get(name, ...)
+        value = value.value if isinstance(value, tl.constexpr) else value
+        if value is None or type(value) in (bool, int, float, str):
+            request.ran[name] = value
 
 
 def _on_jit_run(original: Any, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for request in _thread.requests or ():
+        if request.function is jit.fn:
+            _note_settings(request, args, kwargs)
     _thread.jit_call = jit, args, kwargs
     try:
         kernel = original(jit, *args, **kwargs)

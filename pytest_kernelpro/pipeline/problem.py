@@ -23,10 +23,10 @@ def source_names(check: Check, record: KernelCall) -> list[str]:
         paths = [watch.find_file(name) for name in watch.settings.sources]
         if missing := [path for path in paths if not path.is_file() or not project.relative(path)]:
             raise NotChecked(f"sources= names {missing[0]}, which is not a file under {project.root}")
-    elif record.is_launch:
-        paths = [Path(record.sites[0].file), Path(record.sites[0].kernel_file)]
     else:
-        paths = [Path(record.code.co_filename)] if record.code else []
+        definition = [record.code.co_filename] if record.code and not record.is_launch else []
+        launches = [file for site in record.sites for file in (site.file, site.kernel_file)]
+        paths = [path for path in map(Path, definition + launches) if path.is_file()]
     names = list(dict.fromkeys(filter(None, map(project.relative, paths))))
     if not names:
         raise NotChecked(f"{record.name} is not defined in a file under {project.root}; name its files with sources=")

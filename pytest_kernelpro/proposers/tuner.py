@@ -1,18 +1,33 @@
 """Tunes the tile sizes, warps and stages of the Triton launches that a kernel makes."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from pytest_kernelpro.capture.gpus import GPUS
 from pytest_kernelpro.capture.launch_site import LaunchSite
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.proposers.launch_guard import Reach
+from pytest_kernelpro.proposers.launch_settings import LaunchSettings
 from pytest_kernelpro.proposers.problem import Problem
-from pytest_kernelpro.proposers.triton_knobs import Config, Space, anatomy_of
-from pytest_kernelpro.proposers.triton_launch import AutotunedLaunch, DirectLaunch
+from pytest_kernelpro.proposers.source_edits import Draft
+from pytest_kernelpro.proposers.triton_knobs import Config
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
 
-_LEAST_SHARED_BYTES = 99 << 10
+_NAME = "tuner"
+# The settings of one patch, by kernel.
+_Plan = dict[str, Config]
+
+
+def _plan_of(proposal: Proposal) -> _Plan:
+    state = proposal.state
+    return {**state.get("kept", {}), state["kernel"]: state["config"]} if proposal.proposer == _NAME and state else {}
+
+
+def _family(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from _family(child)
 
 
 class Tuner:
@@ -21,43 +36,82 @@ class Tuner:
     concurrency = 0
 
     def __init__(self, problem: Problem, site: LaunchSite) -> None:
-        self.name, self._problem, self._kernel = "tuner", problem, site.kernel
-        anatomy = anatomy_of(site.kernel_source, site.values | (site.configs[0] if site.configs else {}))
-        self._launch = (AutotunedLaunch if site.configs else DirectLaunch)(problem, site, anatomy)
-        sizes = [tensor.element_bytes for tensor in site.tensors.values() if tensor.is_launch_argument]
-        shared = GPUS[problem.arch].shared_bytes if problem.arch in GPUS else _LEAST_SHARED_BYTES
-        self._space = Space(anatomy, self._launch.start, min(sizes, default=2), shared, self._launch.largest_tile)
-        self._offered = [{knob: config.get(knob) for knob in self._launch.start} for config in site.configs]
-        if not any(map(self._space.allows, self._space.neighbours(self._space.start))):
-            raise ProposerError(f"{site.kernel} has no setting that can be changed")
-
-    def _next_config(self, node: Node) -> Config | None:
-        if node.parent is None:
-            options = itertools.chain(self._space.first_guesses(), self._space.neighbours(self._space.start))
-        elif node.proposal.state.get("kernel") == self._kernel and node.evaluation.works:
-            options = itertools.chain(self._space.neighbours(node.proposal.state["config"]))
-        else:
-            return None
-        *_, root = node.lineage()
-        tried = [*self._offered, *self._tried_below(root)]
-        return next((config for config in options if config not in tried and self._space.allows(config)), None)
-
-    def _tried_below(self, node: Node) -> list[Config]:
-        own = [node.proposal.state["config"]] if node.proposal.state.get("kernel") == self._kernel else []
-        return own + [config for child in node.children for config in self._tried_below(child)]
-
-    def offers(self, node: Node) -> bool:
-        return self._next_config(node) is not None
-
-    def begin(self, node: Node, tree: Tree) -> Callable[[], Proposal]:
-        config = self._next_config(node)
-        assert config is not None
-
-        def propose() -> Proposal:
-            diff = make_diff(self._problem.root, {self._launch.path: self._launch.rewrite(config)})
-            settings = ", ".join(f"{knob}={value}" for knob, value in config.items())
-            return Proposal(
-                self.name, f"launch {self._kernel} with {settings}", diff, {"kernel": self._kernel, "config": config}
+        self.name, self._problem, self._kernel = _NAME, problem, site.kernel
+        self._launch = LaunchSettings(problem, site)
+        self._launches = {site.kernel: self._launch}
+        if next(self._worth_trying(self._first_options()), None) is None:
+            raise ProposerError(
+                f"the autotune list of {site.kernel} already holds every setting that is worth trying"
+                if site.configs
+                else f"{site.kernel} has no setting that can be changed"
             )
 
+    def _first_options(self) -> Iterator[Config]:
+        space = self._launch.space
+        return itertools.chain(space.first_guesses(), space.neighbours(space.start))
+
+    def _worth_trying(self, options: Iterable[Config]) -> Iterator[Config]:
+        return filter(self._launch.space.allows, map(self._launch.effective, options))
+
+    def _next_plan(self, node: Node) -> _Plan | None:
+        plan = _plan_of(node.proposal)
+        *_, root = node.lineage()
+        tried = [(each, _plan_of(each.proposal)) for each in _family(root)]
+        options: Iterable[Config]
+        if node is root:
+            options = self._first_options()
+        elif not plan or not node.evaluation.works:
+            return None
+        elif self._kernel in plan:
+            options = self._launch.space.neighbours(self._launch.space.start | plan[self._kernel])
+        elif node.evaluation.outcome == "faster":
+            # Another launch's gain is kept. What gained alone comes first, and what did not is not tried again.
+            alone = sorted((pair for pair in tried if pair[1].keys() == {self._kernel}), key=lambda p: -p[0].speedup)
+            gains = [own[self._kernel] for each, own in alone if each.evaluation.outcome == "faster"]
+            judged = [own[self._kernel] for _, own in alone]
+            options = [*gains[:1], *(c for c in self._worth_trying(self._first_options()) if c not in judged)]
+        else:
+            return None
+        plans, seen = (plan | {self._kernel: c} for c in self._worth_trying(options)), [each for _, each in tried]
+        return next((each for each in plans if each not in seen), None)
+
+    def offers(self, node: Node) -> bool:
+        return self._next_plan(node) is not None
+
+    def begin(self, node: Node, tree: Tree) -> Callable[[], Proposal]:
+        plan = self._next_plan(node)
+        assert plan is not None
+
+        def propose() -> Proposal:
+            kept = {kernel: config for kernel, config in plan.items() if kernel != self._kernel}
+            idea = "; ".join(
+                f"launch {kernel} with {', '.join(f'{knob}={value}' for knob, value in config.items())}"
+                for kernel, config in plan.items()
+            )
+            state = {"kernel": self._kernel, "config": plan[self._kernel]} | ({"kept": kept} if kept else {})
+            return Proposal(self.name, idea, self._diff(plan, Reach.SIMILAR), state)
+
         return propose
+
+    def narrowed(self, proposal: Proposal) -> Proposal | None:
+        """The same settings for fewer calls, or None if it is not this tuner's or lets in the searched call only."""
+        plan = _plan_of(proposal)
+        if not plan or proposal.state["kernel"] != self._kernel:
+            return None
+        for reach in Reach:
+            if (
+                reach > proposal.state.get("reach", Reach.SIMILAR)
+                and (diff := self._diff(plan, reach)) != proposal.diff
+            ):
+                return dataclasses.replace(proposal, diff=diff, state=proposal.state | {"reach": int(reach)})
+        return None
+
+    def _diff(self, plan: _Plan, reach: Reach) -> str:
+        draft = Draft(self._problem.sources)
+        # In the order of the launches, so that one plan gives one text, whichever tuner came to it.
+        order = [site.kernel for site in self._problem.sites]
+        for kernel in sorted(plan, key=[*order, self._kernel].index):
+            if kernel not in self._launches:
+                self._launches[kernel] = LaunchSettings(self._problem, self._problem.sites[order.index(kernel)])
+            self._launches[kernel].edit(draft, plan[kernel], reach)
+        return make_diff(self._problem.root, draft.results())
