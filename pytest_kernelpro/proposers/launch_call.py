@@ -13,6 +13,7 @@ from pytest_kernelpro.proposers.source_edits import Edits, parse
 _PURE_CALLS = ("min", "max", "len", "int", "bool", "cdiv", "next_power_of_2", "size", "stride", "numel", "dim")
 _TENSOR_ATTRIBUTES = ("shape", "stride", "numel", "device", "contiguous", "is_contiguous", "view", "is_cuda", "dim")
 _ALLOCATION = re.compile(r"(torch\.|\w+\.new_)(empty|zeros|ones|full)\w*\(")
+_SIZE = re.compile(r"\w+\.(shape(\[.*\])?|size\(.*\))")
 _SAME_TENSOR = re.compile(r"(\w+)\.(view|reshape|contiguous|flatten|to)\(")
 
 
@@ -41,6 +42,8 @@ class LaunchCall:
         self.statement = self.scope.statement_of(call)
         if call not in ast.iter_child_nodes(self.statement) or not self._can_precede(Edits(source)):
             raise ProposerError(f"the launch of {site.kernel} is not a statement of its own")
+        if site.through_torch and not self._is_wrapped_launch():
+            raise ProposerError(f"{site.kernel} is launched by PyTorch")
         self.unpacked = [word for word in call.keywords if word.arg is None]
         is_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
         # In `launch(kernel, grid, x, y)`, the first two.
@@ -50,6 +53,12 @@ class LaunchCall:
         kernel = next((part for part in leading if site.kernel in ast.unparse(part)), None)
         if not self._is_one_kernel(kernel or (leading[0] if leading else call.func)):
             raise ProposerError(f"the call that launches {site.kernel} may launch other kernels too")
+
+    def _is_wrapped_launch(self) -> bool:
+        """As against a call of an operator or of a compiled function, whose launch is PyTorch's own."""
+        function = self.node.func
+        values = (b.value for s in self.scope.before(function) for b in bindings(s) if ast.unparse(function) in b.names)
+        return any(isinstance(each, ast.Subscript) for each in (function, *values))
 
     def _can_precede(self, edits: Edits) -> bool:
         return isinstance(self.statement, ast.Expr | ast.Assign | ast.Return) and edits.starts_line(self.statement)
@@ -79,6 +88,16 @@ class LaunchCall:
         values = [b.value for s in self.scope.before(node) for b in bindings(s) if b.names == {node.id}]
         is_set_once = len(values) == 1 and len(self.scope.stores(node.id)) <= 1
         return is_set_once and self._is_one_kernel(values[0], has_grid=has_grid)
+
+    def is_inherited(self, parameter: str) -> bool:
+        """Whether the argument is, unchanged, one of the function's own or a size of a tensor."""
+        value: ast.AST | None = self.arguments.get(parameter)
+        for statement in reversed(self.scope.before(self.statement)):
+            values = (b.value for b in bindings(statement) if isinstance(value, ast.Name) and value.id in b.names)
+            value = next(values, value)
+        if isinstance(value, ast.Name):
+            return value.id in self.scope.parameters
+        return value is not None and bool(_SIZE.fullmatch(ast.unparse(value)))
 
     def can_read(self, expression: ast.expr, statement: ast.stmt) -> bool:
         """Whether an argument, read before that statement, cannot raise and gives what the launch gets."""

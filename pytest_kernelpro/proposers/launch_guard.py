@@ -3,6 +3,7 @@
 import enum
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Anatomy, Config
 
 _LINE_LENGTH = 100
+_NONES_A_LINE = 4
 # AMD's warps have 64 threads, and a block has at most 1,024.
 _MOST_WARPS_ON_AMD = 16
 
@@ -62,8 +64,7 @@ class Guard:
         tiles = [size for knob, size in changed.items() if knob not in DEFAULTS or knob in self.site.parameters]
         if tiles and not self.problem.sizes_vary:
             reach = Reach.EXACT
-        tensors, unsure = self.visible.tensors, self.visible.unsure
-        name = max(tensors, key=lambda each: (math.prod(tensors[each].shape), each not in unsure))
+        tensors, name = self.visible.tensors, self._main_tensor()
         if reach is Reach.EXACT:
             conditions = [condition for each in tensors for condition in self._is_exactly(each)]
         else:
@@ -72,7 +73,16 @@ class Guard:
             if sizes and (self.rounds_down or not self.anatomy.fully_masked):
                 conditions += [condition for each in tensors for condition in self._is_tensor(each)]
                 conditions += _whole_tiles(tensors, max(sizes))
-        return list(dict.fromkeys([*conditions, *self._same_constants(reach), *self._fits_the_gpu(name, changed)]))
+        conditions += self._same_constants(reach, same_branches=bool(tiles))
+        return list(dict.fromkeys([*conditions, *self._fits_the_gpu(name, changed)]))
+
+    def _main_tensor(self) -> str:
+        """Of the large ones the narrowest, since partial results are fp32 whatever the inputs are."""
+        tensors = self.visible.tensors
+        sizes = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
+        large = [name for name in tensors if 4 * sizes[name] >= max(sizes.values())]
+        floating = [name for name in large if "float" in tensors[name].dtype] or large
+        return min(floating, key=lambda name: (tensors[name].element_bytes, -sizes[name], name in self.visible.unsure))
 
     def _is_tensor(self, name: str) -> list[str]:
         check = f"isinstance({name}, torch.Tensor)" if self.visible.has_torch else f'hasattr({name}, "numel")'
@@ -97,14 +107,22 @@ class Guard:
         same_rows = len(shape) > 1 and (has_hidden_block or reach is Reach.SAME_ROWS)
         return [f"{name}.numel() >= {least:_}", *([f"{name}.shape[-1:] == {shape[-1:]}"] if same_rows else [])]
 
-    def _same_constants(self, reach: Reach) -> list[str]:
+    def _same_constants(self, reach: Reach, *, same_branches: bool) -> list[str]:
+        """A new tile is proven only for the branches of the kernel that ran, which flags and None choose."""
         values = {**dict.fromkeys(self.site.given_none), **self.values}
-        names = self.anatomy.blocks if reach is Reach.SIMILAR else self.site.parameters
-        return [
+        flags = [name for name, value in values.items() if same_branches and (value is None or isinstance(value, bool))]
+        names = (*self.anatomy.blocks, *flags) if reach is Reach.SIMILAR else self.site.parameters
+        conditions = dict.fromkeys(
             _equals(expression, values[name])
             for name in names
             if (expression := self.visible.constants.get(name)) and name in values
             if not isinstance(values[name], float)
+        )
+        absent = [each for each in conditions if re.fullmatch(r"\S+ is None", each)]
+        chains = [absent[at : at + _NONES_A_LINE] for at in range(0, len(absent), _NONES_A_LINE)]
+        return [
+            *(each for each in conditions if each not in absent),
+            *("".join(each.removesuffix("None") for each in chain) + "None" for chain in chains),
         ]
 
     def _fits_the_gpu(self, name: str, changed: Config) -> list[str]:
@@ -122,6 +140,8 @@ def literal(value: object) -> str:
 
 
 def _equals(expression: str, value: object) -> str:
+    if isinstance(value, bool) and (test := re.fullmatch(r"\((\S+) is (not )?None\)", expression)):
+        return f"{test[1]} is not None" if value == bool(test[2]) else f"{test[1]} is None"
     if isinstance(value, bool):
         return expression if value else f"not {expression}"
     return f"{expression} is None" if value is None else f"{expression} == {literal(value)}"
@@ -133,8 +153,12 @@ def _whole_tiles(tensors: dict[str, TensorVariable], tile: int) -> list[str]:
         shapes = f"({', '.join(f'*{name}.shape' for name in tensors)})" if len(tensors) > 1 else f"{min(tensors)}.shape"
         return [f"all(size % {tile} == 0 for size in {shapes})"]
     conditions = []
+    first_with: dict[tuple[int, ...], str] = {}
     for name, tensor in tensors.items():
         units = {dim: math.gcd(size, tile) for dim, size in enumerate(tensor.shape) if math.gcd(size, tile) > 1}
-        conditions += [f"{name}.ndim == {len(tensor.shape)}"] if units else []
-        conditions += [f"{name}.shape[{dim}] % {unit} == 0" for dim, unit in units.items()]
+        if units and (first := first_with.setdefault(tensor.shape, name)) != name:
+            conditions.append(f"{name}.shape == {first}.shape")
+        elif units:
+            remainders = " == ".join(f"{name}.shape[{dim}] % {unit}" for dim, unit in units.items())
+            conditions.append(f"{name}.ndim == {len(tensor.shape)} and {remainders} == 0")
     return conditions

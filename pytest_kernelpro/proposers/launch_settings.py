@@ -37,7 +37,7 @@ class LaunchSettings:
             reached.update(rewrite.start)
             return rewrite
 
-        attempt(lambda: DirectLaunch(problem, site, anatomy))
+        direct = attempt(lambda: DirectLaunch(problem, site, anatomy))
         self._autotuned = attempt(lambda: AutotunedLaunch(problem, site, anatomy)) if site.configs else None
         attempt(lambda: OverriddenLaunch(problem, site, anatomy, taken=tuple(reached)))
         if not reached:
@@ -52,6 +52,7 @@ class LaunchSettings:
             GPUS[problem.arch].shared_bytes if problem.arch in GPUS else _LEAST_SHARED_BYTES,
             {name: size for rewrite in self._rewrites for name, size in rewrite.largest_tile.items()},
             {name: settings[name] for name in anatomy.blocks if name not in reached},
+            direct.inherited if direct else (),
         )
 
     def effective(self, config: Config) -> Config:

@@ -17,6 +17,8 @@ from pytest_kernelpro.proposers.scope import (
 )
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Anatomy
 
+_REDUCTIONS = ("sum", "amax", "amin", "max", "min", "any", "all", "logsumexp")
+
 
 @dataclass(frozen=True)
 class TileUses:
@@ -126,7 +128,8 @@ def _reaches_other_code(
             derived |= dict.fromkeys(binding.names, binding.value)
     if is_verified_alone and derived.keys() & call.site.tensors.keys():
         return True
-    launches = [n for n in ast.walk(call.scope.node) if isinstance(n, ast.Call) and isinstance(n.func, ast.Subscript)]
+    methods = (node for node in ast.walk(call.scope.node) if isinstance(node, ast.Attribute))
+    reduced = [method.value for method in methods if method.attr in _REDUCTIONS]
     for use in loads(call.scope.node):
         if use.id not in derived or start_of(use) < end_of(derived[use.id]):
             continue
@@ -137,7 +140,7 @@ def _reaches_other_code(
         if contains(call.node, use) or any(contains(binding.value, use) for binding in feed):
             continue
         # A buffer of partial results may be summed afterwards, as the whole function is verified.
-        if use.id not in call.site.tensors or any(contains(launch, use) for launch in launches):
+        if use not in reduced:
             return True
     return False
 

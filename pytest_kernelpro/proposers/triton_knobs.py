@@ -126,6 +126,8 @@ class Space:
     largest_tile: Mapping[str, int]
     # The sizes of the blocks that cannot be changed.
     fixed_blocks: Mapping[str, int] = field(default_factory=dict)
+    # Tiles that the launching function is handed. They often describe the data, so they are changed last.
+    inherited: tuple[str, ...] = ()
 
     @property
     def is_staged(self) -> bool:
@@ -134,8 +136,10 @@ class Space:
 
     def first_guesses(self) -> Iterator[Config]:
         """By turns: new tiles can gain the most, and new warps alone are the surest to be right."""
+        kept = {name: self.start[name] for name in self.inherited}
         for pair in itertools.zip_longest(self._tile_guesses(), self._option_guesses()):
-            yield from filter(None, pair)
+            yield from (guess | kept for guess in pair if guess)
+        yield from self._tile_guesses() if kept else ()
 
     def _tile_guesses(self) -> Iterator[Config]:
         """Good tiles lie several steps from bad ones, with worse ones between, so begin from what is known to work."""
@@ -170,7 +174,8 @@ class Space:
         yield from (self.start | change for change in (*warps[:2], *stages[:2], *warps[2:], *stages[2:]))
 
     def neighbours(self, config: Config) -> Iterator[Config]:
-        tiles = [name for name in self.anatomy.tiles if name in config]
+        kept = [name for name in self.inherited if config[name] == self.start[name]]
+        tiles = [name for name in self.anatomy.tiles if name in config and name not in kept]
         if self.is_staged:
             yield config | {"num_stages": config["num_stages"] + 1}
         for name in (*tiles, "num_warps"):
@@ -184,7 +189,8 @@ class Space:
 
     def allows(self, config: Config) -> bool:
         """False for what cannot compile or is sure to spill, which would only cost a compile to find out."""
-        if not (1 <= config["num_warps"] <= 32 and 1 <= config["num_stages"] <= 6) or config == self.start:
+        most_stages = max(6, self.start["num_stages"])
+        if config["num_warps"] not in _WARPS or not 1 <= config["num_stages"] <= most_stages or config == self.start:
             return False
         smallest = 16 if self.anatomy.has_dot else 1
         changed = [name for name in self.anatomy.tiles if config.get(name) != self.start.get(name)]

@@ -32,6 +32,7 @@ class DirectLaunch:
         }
         self.start: Config = {knob: settings[knob] for knob in self._uses}
         self.largest_tile: dict[str, int] = {}
+        self.inherited = tuple(tile for tile in anatomy.tiles if tile in self.start and self._call.is_inherited(tile))
 
     def _find_uses(self, knob: str) -> TileUses | None:
         call, site = self._call, self._site
@@ -45,7 +46,8 @@ class DirectLaunch:
         if knob in DEFAULTS:
             return TileUses((), call.statement)
         uses = uses_of_tile(call, knob, self._anatomy, is_verified_alone=not self._problem.sizes_vary)
-        return uses if uses and call.visible_at(uses.first).tensors else None
+        can_precede = uses and Edits(self._problem.sources[self.path]).starts_line(uses.first)
+        return uses if uses and can_precede and call.visible_at(uses.first).tensors else None
 
     def rewrite(self, config: Config) -> str:
         edits = Edits(self._problem.sources[self.path])
