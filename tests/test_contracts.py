@@ -1,6 +1,7 @@
 """What the adapters assume of private APIs. When a new release breaks one, this names it."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +26,18 @@ def test_triton():
     assert parameters(CompiledKernel._init_handles) == ["self"]
     for launcher in (JITFunction.run, CompiledKernel.__getitem__):
         assert ".launch_metadata(" in inspect.getsource(launcher)
+
+
+def test_triton_decorators_are_layers_that_hand_on_keywords():
+    triton = pytest.importorskip("triton")
+
+    innermost = SimpleNamespace(arg_names=["n"], fn=parameters, run=lambda *args, **kwargs: kwargs)
+    heuristics = triton.heuristics({"num_warps": lambda args: args["num_warps"] * args["n"]})(innermost)
+    autotuner = triton.autotune([triton.Config({"BLOCK": 8}, num_warps=2)], key=[])(heuristics)
+
+    assert (autotuner.fn, heuristics.fn, list(heuristics.values)) == (heuristics, innermost, ["num_warps"])
+    assert autotuner.configs[0].pre_hook is None
+    assert {"grid": (1,), "warmup": False, "BLOCK": 8, "num_warps": 8}.items() <= autotuner[(1,)](4).items()
 
 
 def test_torch_operators_are_seen_and_counted():
