@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_kernelpro.keys import WORKER_VARIABLE
+from pytest_kernelpro.keys import SIGNS_VARIABLE, WORKER_VARIABLE
 
 if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTorch itself
     import torch
@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTor
 _TURN_S = 0.25
 # A third mode beside flock's two: a sharer that cannot give way.
 _STEADY = -1
+_WAIT_S = 0.01
 
 
 class _Lock:
@@ -184,6 +185,41 @@ def steady(device: "torch.device") -> AbstractContextManager[None]:
 def idle() -> AbstractContextManager[None]:
     """Inside `shared`, while the device is not used, as when waiting for a model."""
     return _claiming(None, fcntl.LOCK_SH)
+
+
+class Signs:
+    """How a worker and its judge agree that it may go on compiling while another run times a kernel.
+
+    Each sign is a folder, since making one follows no link that a candidate has left there.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.off_the_gpu, self.wait = folder / "off-the-gpu", folder / "wait"
+
+    @staticmethod
+    @contextmanager
+    def showing(sign: Path) -> Iterator[None]:
+        with contextlib.suppress(OSError):
+            sign.mkdir()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                sign.rmdir()
+
+
+@contextmanager
+def off_the_gpu() -> Iterator[None]:
+    """While only the host works, as a compiler does. On leaving, it waits for a timing that has begun meanwhile."""
+    if folder := os.environ.get(SIGNS_VARIABLE):
+        signs = Signs(Path(folder))
+        with signs.showing(signs.off_the_gpu):
+            yield
+        while signs.wait.exists():
+            time.sleep(_WAIT_S)
+    else:
+        with idle() if holds_a_gpu() else contextlib.nullcontext():
+            yield
 
 
 def is_in_the_way() -> bool:

@@ -18,6 +18,10 @@ WORKER_REPORT_FOLDER = ".kernelpro-report"
 OPTIONS_VARIABLE = "KERNELPRO_OPTIONS"
 # For workers: Triton's caches that they may read beside their own.
 TRUSTED_CACHES_VARIABLE = "KERNELPRO_TRUSTED_CACHES"
+# For workers: set if an autotuner must not take its choice from a cache.
+TUNE_AFRESH_VARIABLE = "KERNELPRO_TUNE_AFRESH"
+# For workers: the folder of their `device_lock.Signs`.
+SIGNS_VARIABLE = "KERNELPRO_SIGNS"
 # Variables and options that no worker gets.
 SECRET_NAME = re.compile(
     r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",

@@ -21,6 +21,8 @@ def test_triton():
     from triton.runtime.jit import JITFunction
 
     assert parameters(JITFunction.run) == ["self", "args", "grid", "warmup", "kwargs"]
+    assert "self._do_compile(" in inspect.getsource(JITFunction.run)
+    assert ".autotune.json" in inspect.getsource(Autotuner.check_disk_cache)
     assert parameters(Autotuner._bench) == ["self", "args", "config", "meta"]
     assert parameters(Autotuner.prune_configs) == ["self", "kwargs"]
     assert parameters(CompiledKernel._init_handles) == ["self"]

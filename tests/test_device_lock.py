@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -295,3 +296,26 @@ def test_under_xdist_no_call_is_timed_while_another_test_runs(project, gpu_prese
 
     calls, timed = project.read("called").split(), len(outcome.test["profiles"][0]["samples_us"])
     assert calls[0] == "busy" and calls.count("quiet") >= timed, outcome.output
+
+
+def test_a_worker_shows_that_it_compiles_and_then_waits_for_a_timing_to_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPRO_SIGNS", str(tmp_path))
+    signs, compiling, steps = device_lock.Signs(tmp_path), threading.Barrier(2), []
+
+    def compile_and_launch():
+        with device_lock.off_the_gpu():
+            compiling.wait()
+            compiling.wait()
+        steps.append("launched")
+
+    worker = threading.Thread(target=compile_and_launch)
+    with signs.showing(signs.wait):
+        worker.start()
+        compiling.wait()
+        assert signs.off_the_gpu.exists()
+        compiling.wait()
+        worker.join(0.3)
+        steps.append("timed")
+    worker.join()
+
+    assert steps == ["timed", "launched"] and not list(tmp_path.iterdir())

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.gpus import GPUS
 from pytest_kernelpro.errors import NotChecked
 
@@ -115,6 +116,7 @@ def install(targets: tuple[str, ...] = ()) -> None:
         wrappers: list[tuple[type, str, Callable[..., Any]]] = [
             (KernelInterface, "__getitem__", _on_subscript),
             (JITFunction, "run", _on_jit_run),
+            (JITFunction, "_do_compile", _on_compile),
             (CompiledKernel, "launch_metadata", _on_launch),
             (Autotuner, "run", _on_tuner_run),
             (Autotuner, "_bench", _on_trial),
@@ -266,6 +268,11 @@ def _on_jit_run(original: Any, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
         return kernel
     finally:
         _thread.jit_call = None
+
+
+def _on_compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with device_lock.off_the_gpu():
+        return original(*args, **kwargs)
 
 
 def _on_launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
 from pytest_kernelpro.capture.call import shapes_in_words
 from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.errors import NotFaster as NotFaster
+from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
 from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
 from pytest_kernelpro.patch import make_diff
@@ -60,6 +61,7 @@ class Finalist:
         self.is_vetoed = False
         self._may_tie = energy is not None and energy.may_tie
         self._is_tie = False
+        self._ready_arms: dict[str, Arm] = {}
         self.notes: list[str] = []
         self._workers: list[Worker] = []
         self._checked_worker = self._start("candidates", files)
@@ -70,7 +72,13 @@ class Finalist:
 
     @cached_property
     def _fresh_pair(self) -> tuple[Worker, Worker]:
-        return self._start("original", {}), self._start("candidates", self._files)
+        """An autotuner's unlucky choice for the original, once cached, would make any patch look like a gain."""
+        afresh = {TUNE_AFRESH_VARIABLE: "1"}
+        return self._start("original", {}, env=afresh), self._start("candidates", self._files, env=afresh)
+
+    @property
+    def _autotunes(self) -> bool:
+        return any(len(site.configs) > 1 for site in self._rig.record.sites)
 
     @cached_property
     def _every_call(self) -> EveryCall:
@@ -93,7 +101,7 @@ class Finalist:
 
     @cached_property
     def _sanitized(self) -> Worker | None:
-        """It only imports until it is asked for its word, since it cannot be paused."""
+        """It cannot be paused, so its test is loaded only under a steady lock."""
         rig, sanitizer = self._rig, tools.find("compute-sanitizer")
         if rig.record.device.type != "cuda" or not rig.settings.sanitizer or not sanitizer:
             return None
@@ -106,28 +114,39 @@ class Finalist:
 
     def verify(self, node: Node, *, against_compile: bool) -> Win:
         try:
-            self._rig.set_up()
             return self._verify(node, against_compile)
         finally:
             self._rig.release(*self._workers)
             self._tests.stop()
 
-    def _verify(self, node: Node, against_compile: bool) -> Win:
+    @contextlib.contextmanager
+    def _with_the_rest_meanwhile(self, against_compile: bool) -> Iterator[None]:
+        """With cores to spare, all that is not timed runs side by side, and has ended before anything is timed."""
         rig = self._rig
-        if rig.starts_ahead:
-            _ = self._sanitized, self._fresh_pair
+        if not rig.starts_ahead:
+            yield
+            return
+        with device_lock.steady(rig.record.device) if self._sanitized else contextlib.nullcontext():
+            if self._sanitized:
+                self._sanitized.load(self._files)
             self._tests.start()
-        checked = rig.judge.verify(self._checked_worker)
-        peaks = [rig.judge.peak_bytes(worker) for worker in (self._checked_worker, rig.original)]
-        # Nothing else may be running while it is timed, so what was started ahead is waited for first.
-        if rig.starts_ahead:
+            _ = self._fresh_pair
+            yield
+            self._ready_arms = {} if self._autotunes else self._arms(against_compile)
             self._tests.pass_own()
             _ = self._sanitizers_word
+
+    def _verify(self, node: Node, against_compile: bool) -> Win:
+        rig = self._rig
+        with self._with_the_rest_meanwhile(against_compile):
+            rig.set_up()
+            checked = rig.judge.verify(self._checked_worker)
+            peaks = [rig.judge.peak_bytes(worker) for worker in (self._checked_worker, rig.original)]
         self._time_once()
         warnings = self._warnings(node)
         rig.release(self._checked_worker)
         others = self._every_call
-        times, yardstick, timed_calls = self._time_again(against_compile)
+        times, yardstick, timed_calls = self._time_again(self._ready_arms or self._arms(against_compile))
         comparison = times.compare(yardstick, "candidate")
         energy = self._energy_beside(comparison)
         rig.release(*self._fresh_pair)
@@ -188,11 +207,8 @@ class Finalist:
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
 
-    def _time_again(self, against_compile: bool) -> tuple[Times, str, int]:
-        """In new processes. A second copy of the original shows how much two processes differ on this machine.
-
-        Gives the times, the arm of whichever original was faster, and how many calls were checked.
-        """
+    def _arms(self, against_compile: bool) -> dict[str, Arm]:
+        """Each has made a call, so that nothing compiles while the device is held for timing."""
         rig = self._rig
         original, candidate = self._fresh_pair
         arms = {"original": Arm(original), "control": Arm(rig.original, is_checked=False), "candidate": Arm(candidate)}
@@ -202,8 +218,18 @@ class Finalist:
             with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
                 rig.original.run(rig.hidden.base, Request(function="compiled"))
                 arms["compiled"] = Arm(rig.original, Request(function="compiled"), is_checked=False)
-        for worker in (original, candidate):  # so that nothing compiles while the device is held for timing
-            worker.run(rig.hidden.base, Request())
+        self._wait_for_workers()
+        with device_lock.exclusive(rig.record.device) if self._autotunes else contextlib.nullcontext():
+            for worker in (original, candidate):
+                worker.run(rig.hidden.base, Request())
+        return arms
+
+    def _time_again(self, arms: dict[str, Arm]) -> tuple[Times, str, int]:
+        """In new processes. A second copy of the original shows how much two processes differ on this machine.
+
+        Gives the times, the arm of whichever original was faster, and how many calls were checked.
+        """
+        rig = self._rig
         times, timed_calls = races.full(rig, arms, TIMED_CALLS, TIMED_SECONDS)
         noise = times.compare("original", "control")
         needed = max(rig.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
@@ -261,7 +287,9 @@ class Finalist:
         self._wait_for_workers()  # or they would run while this process waits for the lock
         with device_lock.steady(rig.record.device):
             try:
-                failure = worker.load(self._files).test_failure(TEST_TIMEOUTS * rig.job.timeout_s)
+                failure = (worker if worker.loads else worker.load(self._files)).test_failure(
+                    TEST_TIMEOUTS * rig.job.timeout_s
+                )
             except WorkerError as error:
                 failure = str(error)
             output = worker.finish()

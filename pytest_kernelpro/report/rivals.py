@@ -15,12 +15,12 @@ def one_for_each_function(results: Sequence[TestResult]) -> list[TestResult]:
     for result in results:
         for search in result.searches:
             tests.setdefault(search.function, set()).add(result.id)
-    wins = [(r.id, s.function, s.win) for r in results for s in r.searches if s.win and s.function]
+    wins = [(r.id, s.function, s.win) for r in results for s in r.searches if s.win and s.win.tests]
     whole = [(test, function, win) for test, function, win in wins if tests[function] <= set(win.tests)]
     kept = {function: test for test, function, _ in sorted(whole, key=lambda each: merit(each[2]))}
 
     def settled(test: str, search: Search) -> Search:
-        if not (search.win and search.function) or kept.get(search.function) == test:
+        if not (search.win and search.win.tests) or kept.get(search.function) == test:
             return search
         if unseen := tests[search.function] - set(search.win.tests):
             why = f"its patch was not judged on {min(unseen)}; record that test's baseline, or run them together"

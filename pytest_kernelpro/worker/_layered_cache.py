@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triton.runtime.cache import FileCacheManager
 
-from pytest_kernelpro.keys import TRUSTED_CACHES_VARIABLE
+from pytest_kernelpro.keys import TRUSTED_CACHES_VARIABLE, TUNE_AFRESH_VARIABLE
 
 
 class LayeredCache(FileCacheManager):  # type: ignore[misc]
@@ -18,6 +18,8 @@ class LayeredCache(FileCacheManager):  # type: ignore[misc]
         self._folders = [Path(folder, key) for folder in trusted]
 
     def has_file(self, filename: str) -> bool:
+        if filename.endswith(".autotune.json") and TUNE_AFRESH_VARIABLE in os.environ:
+            return False
         if not super().has_file(filename):
             found = next(filter(os.path.isfile, (folder / filename for folder in self._folders)), None)
             if found:  # a compiled kernel's index names its other files by their full paths, so those stay there

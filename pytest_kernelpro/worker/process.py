@@ -16,6 +16,7 @@ from typing import IO
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
+from pytest_kernelpro.keys import SIGNS_VARIABLE
 from pytest_kernelpro.worker import process_group
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.warm_parent import warm_parent
@@ -34,7 +35,7 @@ def let_others_time() -> None:
     running = [process for process in _processes if process.alive and process.may_pause and not process.is_stopped]
     try:
         if device_lock.holds_a_gpu() and len(os.sched_getaffinity(0)) >= MANY_CORES:
-            with _keeping_off_the_gpu({process.group for process in running}):
+            with _keeping_off_the_gpu(running):
                 device_lock.give_way()
         else:
             for process in running:
@@ -46,11 +47,12 @@ def let_others_time() -> None:
 
 
 @contextlib.contextmanager
-def _keeping_off_the_gpu(groups: set[int]) -> Iterator[None]:
+def _keeping_off_the_gpu(processes: Sequence["Process"]) -> Iterator[None]:
     """Stops only processes that use the GPU, as soon as they begin to. Imports and compilers go on."""
     done = threading.Event()
 
     def stop_users() -> None:
+        groups = {each.group for each in processes if not (each.signs and each.signs.off_the_gpu.exists())}
         for user in process_group.gpu_users(groups):
             with contextlib.suppress(OSError):
                 os.kill(user, signal.SIGSTOP)
@@ -59,14 +61,15 @@ def _keeping_off_the_gpu(groups: set[int]) -> Iterator[None]:
         while not done.wait(_POLL_S):
             stop_users()
 
-    stop_users()
-    watcher = threading.Thread(target=keep_watch, daemon=True)
-    watcher.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        for signs in filter(None, (process.signs for process in processes)):
+            stack.enter_context(signs.showing(signs.wait))
+        stop_users()
+        watcher = threading.Thread(target=keep_watch, daemon=True)
+        watcher.start()
+        stack.callback(watcher.join)
+        stack.callback(done.set)
         yield
-    finally:
-        done.set()
-        watcher.join()
 
 
 class _Spawned:
@@ -126,6 +129,7 @@ class Process:
         self.group, self.is_stopped = self._child.pid, False
         # Paused and continued, a program under compute-sanitizer can hang. Others then wait until it has answered.
         self.may_pause = True
+        self.signs = device_lock.Signs(Path(environment[SIGNS_VARIABLE])) if SIGNS_VARIABLE in environment else None
         _processes.add(self)
         self._reader = threading.Thread(target=self._keep_output, args=(os.fdopen(reading, "rb"),), daemon=True)
         self._reader.start()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.keys import SECRET_NAME, TRUSTED_CACHES_VARIABLE, WORKER_VARIABLE
+from pytest_kernelpro.keys import SECRET_NAME, SIGNS_VARIABLE, TRUSTED_CACHES_VARIABLE, WORKER_VARIABLE
 
 _SECRET_IN_URL = re.compile(r"://[^/\s]*@")
 _SECRET_FOLDERS = (".ssh", ".aws", ".config/gcloud", ".config/gh", ".config/anthropic", ".docker", ".kube")
@@ -52,6 +52,7 @@ def environment(scratch: Path, cache: Path, trusted: Sequence[Path] = ()) -> dic
     """Kernels that Triton has compiled for pytest itself, or into the `trusted` caches, are not compiled again."""
     folders = {
         "TMPDIR": scratch / "tmp",
+        SIGNS_VARIABLE: scratch / "signs",
         "TORCH_EXTENSIONS_DIR": scratch / "extensions",
         "TRITON_CACHE_DIR": triton_cache(cache),
         "TORCHINDUCTOR_CACHE_DIR": cache / "inductor",
@@ -62,6 +63,7 @@ def environment(scratch: Path, cache: Path, trusted: Sequence[Path] = ()) -> dic
     for folder in folders.values():
         folder.mkdir(parents=True, exist_ok=True)
     layers = {
+        "TRITON_CACHE_AUTOTUNING": "1",  # or each candidate would tune the test's other kernels again
         "TRITON_CACHE_MANAGER": "pytest_kernelpro.worker._layered_cache:LayeredCache",
         TRUSTED_CACHES_VARIABLE: os.pathsep.join(map(str, (_users_triton_cache(), *map(triton_cache, trusted)))),
     }

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 import torch
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture import triton_adapter
 from pytest_kernelpro.capture.call import Call, device_of, tensors_in
 from pytest_kernelpro.capture.import_hooks import when_imported
@@ -116,6 +117,11 @@ class _Test(triton_adapter.Listener):
         if self._job["subject"]:
             config.stash[CALL_HANDLER] = self._on_call
         return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        with device_lock.off_the_gpu():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
