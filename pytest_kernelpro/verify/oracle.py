@@ -189,7 +189,12 @@ class Oracle:
                     expected[name] = _next_to_a_step(expected[name], error)
                 else:
                     expected[name] = widening.at_least(expected[name], error)
-        return widening.for_extreme_gradients(expected, own, inputs) if kind == "extreme" else expected
+        if kind != "extreme":
+            return expected
+        for name in inexact:
+            if name not in truths and tolerance.has_specials(own[name]):
+                expected[name] = dataclasses.replace(expected[name], overflows=True)
+        return widening.for_extreme_gradients(expected, own, inputs)
 
     def _finite(self, own: dict[str, torch.Tensor]) -> dict[str, Expected]:
         inexact = {name: result for name, result in own.items() if tolerance.is_inexact(result)}

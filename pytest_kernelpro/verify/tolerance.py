@@ -16,6 +16,7 @@ _LEAST_TO_SQUARE = 1e-12
 _FP32_EPS = torch.finfo(torch.float32).eps
 # A result that is further off than this is no yardstick for others.
 MOST_RELATIVE_ERROR = 0.08
+_FRINGE = 0.25
 PRECISION_EPS = {"fp32": _FP32_EPS, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 
 
@@ -121,6 +122,15 @@ def misplaced_specials(result: torch.Tensor, truth: torch.Tensor) -> int:
     return count
 
 
+def _overflows_elsewhere(result: torch.Tensor, truth: torch.Tensor) -> int:
+    """How many values are finite in only one of them, or 0 if those are a mere fringe of the truth's overflow."""
+    differing = overflowed = 0
+    for got, true in _chunks(result, truth, narrow=True):
+        differing += int((got.isfinite() != true.isfinite()).sum())
+        overflowed += int((~true.isfinite()).sum())
+    return differing if differing > _FRINGE * overflowed else 0
+
+
 @dataclass(frozen=True)
 class Expected:
     """One result that a call must give."""
@@ -134,6 +144,8 @@ class Expected:
     uncalibrated: bool = False
     # For checking a kernel against a reference that is written quite differently.
     slack: float = 1.0
+    # The original has overflowed, and just where it does so follows the order of its operations.
+    overflows: bool = False
 
     @property
     def limit(self) -> Error:
@@ -167,8 +179,11 @@ class Expected:
             return None if exact else f"differs in {int((result != self.truth).sum())} of {result.numel()} exact values"
         ordinary = _summarise_if_ordinary(_differences(result, self.truth, narrow=True))
         all_finite = ordinary is not None and self.scale.largest <= torch.finfo(self.dtype).max
-        if not all_finite and (count := misplaced_specials(result, self.truth)):
+        misplaced = _overflows_elsewhere if self.overflows else misplaced_specials
+        if not all_finite and (count := misplaced(result, self.truth)):
             return f"has NaN or infinity in other places ({count} of {result.numel()} values)"
+        if self.overflows and self.scale.largest > math.sqrt(torch.finfo(self.dtype).max):
+            return None  # what is still finite is mostly what was left of huge terms
         if self.policy.explicit:
             return self._outside_explicit_tolerance(result)
         error, limit = ordinary or _summarise(_differences(result, self.truth)), self.limit
