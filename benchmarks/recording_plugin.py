@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from pytest_kernelpro import tools
+from pytest_kernelpro.check import counting
 from pytest_kernelpro.measure import ncu
-from pytest_kernelpro.pipeline import counting
 
 FOLDER = Path(os.environ["RECORD_INTO"])
 # All the sections that hold a rule of ncu's.

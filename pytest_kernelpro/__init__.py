@@ -3,8 +3,13 @@
 PYTEST_DONT_REWRITE: workers are forked with this package imported already, which pytest would warn of.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from pytest_kernelpro import forwards
+
+sys.meta_path.insert(0, forwards.Finder())
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "region"]

@@ -47,7 +47,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, Any, Any]:
     """A conftest may already ask for the GPU, so the hooks go in before the first is imported."""
     _start(early_config, early_config.known_args_namespace)
-    is_on_a_node = early_config.pluginmanager.has_plugin("kernelpro-station")
+    is_on_a_node = early_config.pluginmanager.has_plugin("kernelpro-screener")
     is_handed_options = OPTIONS_VARIABLE in os.environ and (WORKER_VARIABLE in os.environ or is_on_a_node)
     if not is_handed_options and not early_config.pluginmanager.has_plugin("kernelpro-controller"):
         return (yield)

@@ -19,7 +19,9 @@ from torch import nn
 from pytest_kernelpro.capture.call import Call
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import leaves
-from pytest_kernelpro.structure import fast_path, plan, rewrites, tracer
+from pytest_kernelpro.structure import fast_path
+from pytest_kernelpro.structure.patterns import plan, rewrites
+from pytest_kernelpro.structure.trace import tracer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures/structure"))
 import layers

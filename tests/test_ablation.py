@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pytest_kernelpro.bench import ablation, stored
-from pytest_kernelpro.bench.arms import Arm, Trial
+from pytest_kernelpro.bench.arms import AblationArm, Trial
 from pytest_kernelpro.bench.contrasts import sign_flip_p, summary
 from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
 from pytest_kernelpro.cli import main
@@ -35,7 +35,7 @@ def test_p_is_that_of_trying_every_swap():
 
 
 def test_the_table_shows_unequal_budgets_and_leaves_out_unfinished_pairs():
-    tree, greedy = Arm(), Arm(search="greedy")
+    tree, greedy = AblationArm(), AblationArm(search="greedy")
     trials = [
         Trial("a", "", tree, 3, speedups=(1.5, 1.0, 3.0), working=2),
         Trial("a", "", greedy, 3, speedups=(1.5,), working=1),
@@ -51,7 +51,7 @@ def test_the_table_shows_unequal_budgets_and_leaves_out_unfinished_pairs():
 
 def test_a_stored_trial_of_format_1_opens():
     trial = stored.load(Trial, ROOT / "fixtures/formats/ablation-trial-1.json")
-    assert (trial.arm, round(trial.score, 2), len(trial.waiting), trial.is_complete) == (Arm(), 11.67, 1, False)
+    assert (trial.arm, round(trial.score, 2), len(trial.waiting), trial.is_complete) == (AblationArm(), 11.67, 1, False)
 
 
 class Searches:

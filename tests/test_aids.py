@@ -9,9 +9,9 @@ from torch.utils import flop_counter
 
 from pytest_kernelpro.capture.call import Call, copied
 from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.measure.work import count_work
-from pytest_kernelpro.pipeline.floors import without_beaten_floors
-from pytest_kernelpro.pipeline.kernel_call import KernelCall
+from pytest_kernelpro.optimise.floors import without_beaten_floors
 from pytest_kernelpro.report.files import read_results
 
 
@@ -57,7 +57,7 @@ def test_failing_aids_become_notes_and_the_candidate_is_still_judged(project):
         "broken.py",
         """
         from pytest_kernelpro.capture import torch_adapter
-        from pytest_kernelpro.pipeline import kernel_call
+        from pytest_kernelpro.check import kernel_call
 
         torch_adapter.matrix_flops = kernel_call.timeline = lambda *_: [][0]
         """,

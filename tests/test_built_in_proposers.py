@@ -16,8 +16,8 @@ from pytest_kernelpro.search.tree import Evaluation, Tree
 # Has the tuner propose for the test's first launch, and writes the patch.
 PROPOSE = """
 import dataclasses, pathlib, pytest
-from pytest_kernelpro.capture import triton_adapter
-from pytest_kernelpro.capture.launch_site import site_of
+from pytest_kernelpro.capture.frontends import triton_adapter
+from pytest_kernelpro.capture.frontends.launch_site import site_of
 from pytest_kernelpro.model import Profile
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.tuner import Tuner

@@ -20,10 +20,10 @@ TABLES = {
 JUDGE_EACH = """
     from pathlib import Path
 
-    from pytest_kernelpro.pipeline.optimise import Optimiser
+    from pytest_kernelpro.optimise.optimiser import Optimiser
 
     judge = Optimiser._judge_given
-    Optimiser._judge_given = lambda self, rig, _: [judge(self, rig, path) for path in Path().glob("*.diff")][-1]
+    Optimiser._judge_given = lambda self, harness, _: [judge(self, harness, path) for path in Path().glob("*.diff")][-1]
 """
 
 

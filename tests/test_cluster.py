@@ -108,10 +108,10 @@ def shipment_of(project, test_id, **changes):
     [({"device_name": "Another CPU"}, "times are taken on Another CPU"), ({"version": "0.0"}, "not 0.0")],
 )
 def test_an_unlike_node_is_refused(project, changes, reason):
-    station = node.Station()
+    screener = node.RemoteScreener()
     with pytest.raises(NotChecked, match=reason):
-        station.start(shipment_of(project.copy("candidates/product"), "test_kernel.py::test_product", **changes))
-    station.close()
+        screener.start(shipment_of(project.copy("candidates/product"), "test_kernel.py::test_product", **changes))
+    screener.close()
 
 
 def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.check.diagnosis import diagnosed, why_not_counted
+from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose import manual
 from pytest_kernelpro.diagnose.expression import Expression
 from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject
@@ -20,9 +22,7 @@ from pytest_kernelpro.measure.gaps import launches_of, timeline_metrics
 from pytest_kernelpro.measure.hot_lines import TOPICS
 from pytest_kernelpro.metrics import COUNTERS, NAMES, TIMELINE
 from pytest_kernelpro.model import Span
-from pytest_kernelpro.pipeline.diagnosis import diagnosed, why_not_counted
-from pytest_kernelpro.pipeline.feedback import feedback_on
-from pytest_kernelpro.pipeline.watch import Watch
+from pytest_kernelpro.optimise.feedback import feedback_on
 from pytest_kernelpro.report import terminal
 from pytest_kernelpro.report.files import read_results, write_report
 from pytest_kernelpro.settings import Settings

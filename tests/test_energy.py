@@ -14,8 +14,8 @@ from noting_worker import noting_worker
 
 from pytest_kernelpro.errors import NotChecked, WorkerDied
 from pytest_kernelpro.measure.energy import PAIRS, Meter
-from pytest_kernelpro.pipeline import thrift
-from pytest_kernelpro.pipeline.optimise import finalists
+from pytest_kernelpro.optimise import energy_choice
+from pytest_kernelpro.optimise.optimiser import finalists
 from pytest_kernelpro.publish.offer import offers_in
 from pytest_kernelpro.report import markdown, terminal
 from pytest_kernelpro.report.files import read_results, write_report
@@ -55,7 +55,7 @@ def test_idle_power_is_subtracted_and_the_order_turns_round():
     assert energy.verdict == "less" and energy.saving.low < 0.15 < energy.saving.high < 0.18
     assert (energy.old_mj.mean, energy.new_mj.mean, energy.idle_watts) == pytest.approx((40, 34, 70), rel=0.01)
     assert card.order == [40, 34, 34, 40] * (PAIRS // 2)
-    assert not thrift.doubt_about_saving(energy, 0.03)
+    assert not energy_choice.doubt_about_saving(energy, 0.03)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_idle_power_is_subtracted_and_the_order_turns_round():
 )
 def test_what_is_no_win_by_energy(noise, new_mj, new_call_s, verdict, doubt):
     energy = Card(noise).compare(40, new_mj, new_call_s)
-    assert energy.verdict == verdict and doubt in thrift.doubt_about_saving(energy, 0.03)
+    assert energy.verdict == verdict and doubt in energy_choice.doubt_about_saving(energy, 0.03)
 
 
 def test_a_counter_that_tells_nothing_is_refused():
@@ -112,7 +112,7 @@ def test_a_missing_counter_names_its_cause(monkeypatch):
 )
 def test_a_tie_must_be_proven(device_us, wall_us, doubt):
     samples = {"old": {"device": [100] * 20, "wall": [110] * 8}, "new": {"device": device_us, "wall": [wall_us] * 8}}
-    found = thrift.doubt_about_tie(Times(True, samples), "old", "new")
+    found = energy_choice.doubt_about_tie(Times(True, samples), "old", "new")
     assert doubt in found and bool(found) == bool(doubt)
 
 
@@ -126,18 +126,18 @@ def choose(monkeypatch):
             outcome = "faster" if speedup > 1.03 else "not-faster"
             tree.add(tree.root, Proposal("agent", "", str(number)), Evaluation(outcome, "", speedup))
 
-        def proxy(rig, files):
+        def proxy(harness, files):
             counted.append(int(files or 0))
             return candidates[int(files) - 1][1] if files else 100
 
-        monkeypatch.setattr(thrift, "proxy_pj", proxy)
-        monkeypatch.setattr(thrift, "patched_files", lambda rig, diff, sources: diff)
-        monkeypatch.setattr(thrift.ncu, "check_installed", lambda: None)
+        monkeypatch.setattr(energy_choice, "proxy_pj", proxy)
+        monkeypatch.setattr(energy_choice, "patched_files", lambda harness, diff, sources: diff)
+        monkeypatch.setattr(energy_choice.ncu, "check_installed", lambda: None)
         monkeypatch.setattr(Meter, "of", lambda device: None)
-        monkeypatch.setattr(thrift.Thrift, "keeps_pace", lambda self, node, rival: node.id not in slower)
+        monkeypatch.setattr(energy_choice.EnergyChoice, "keeps_pace", lambda self, node, rival: node.id not in slower)
         space = types.SimpleNamespace
         record, watch = space(device=None, profile=None, name="f"), space(environment=space(say=str))
-        chooser = thrift.Thrift(
+        chooser = energy_choice.EnergyChoice(
             space(record=record, watch=watch, settings=Settings(counters=counters)), (), tree, notes
         )
         with Journal(journal_at, tree) if journal_at else contextlib.nullcontext() as journal:
@@ -197,13 +197,13 @@ SIMULATED_CARD = """
     import os, time
 
     from pytest_kernelpro.measure import energy
-    from pytest_kernelpro.pipeline import thrift
+    from pytest_kernelpro.optimise import energy_choice
 
     energy.WINDOW_S = 0.1
-    thrift.TIE = 0.4  # for screening and short windows on a busy CPU; the timer's own verdict stays as strict
+    energy_choice.TIE = 0.4  # for screening and short windows on a busy CPU; the timer's own verdict stays as strict
     energy.Meter.of = lambda device: energy.Meter(lambda: os.path.getsize("../millijoules") + 1e3 * time.monotonic())
-    thrift.ncu.check_installed = lambda: None
-    thrift.proxy_pj = lambda rig, files: 90 if files else 100
+    energy_choice.ncu.check_installed = lambda: None
+    energy_choice.proxy_pj = lambda harness, files: 90 if files else 100
 """
 SPENDER = """\
 import time

@@ -17,10 +17,10 @@ import pytest
 from pytest_kernelpro import storage, tools
 from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied
 from pytest_kernelpro.gate import baseline
-from pytest_kernelpro.machine_code import reader
-from pytest_kernelpro.pipeline.screening import rejection
+from pytest_kernelpro.optimise.screening import rejection
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
+from pytest_kernelpro.targets import reader
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.process import Process
 

@@ -12,10 +12,11 @@ import pytest
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.gate.compare import Gate
-from pytest_kernelpro.machine_code import elf, names, ptx, reader
-from pytest_kernelpro.machine_code.sass_traits import read_sass
 from pytest_kernelpro.metrics import default_traits
 from pytest_kernelpro.model import Kernel
+from pytest_kernelpro.targets import elf, names, reader
+from pytest_kernelpro.targets.nvidia import ptx
+from pytest_kernelpro.targets.nvidia.sass_traits import read_sass
 
 EDITS = Path(__file__).parents[1] / "fixtures/recordings/edits"
 RULES = Rulebook()

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code import names, objdump
-from pytest_kernelpro.machine_code.cpu_traits import read_cpu
-from pytest_kernelpro.machine_code.elf import open_built_file, runs_on
-from pytest_kernelpro.machine_code.sass_traits import read_sass
+from pytest_kernelpro.targets import names
+from pytest_kernelpro.targets.cpu import objdump
+from pytest_kernelpro.targets.cpu.cpu_traits import read_cpu
+from pytest_kernelpro.targets.elf import open_built_file, runs_on
+from pytest_kernelpro.targets.nvidia.sass_traits import read_sass
 
 RECORDINGS = Path(__file__).parents[1] / "fixtures/recordings"
 

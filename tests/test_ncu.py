@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.check import counting, doctor
+from pytest_kernelpro.check.kernel_call import NOT_YET_READ
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.measure import ncu
@@ -23,8 +25,6 @@ from pytest_kernelpro.measure.counters import columns_for, counter_metrics
 from pytest_kernelpro.measure.hot_lines import hot_lines
 from pytest_kernelpro.measure.ncu_output import INSTRUCTION_COLUMNS, LAUNCH_METRICS, parse
 from pytest_kernelpro.model import Finding
-from pytest_kernelpro.pipeline import counting, doctor
-from pytest_kernelpro.pipeline.kernel_call import NOT_YET_READ
 from pytest_kernelpro.worker.recount import WantedCall, count_calls
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from pytest_kernelpro.diagnose.expression import Expression
 from pytest_kernelpro.errors import NotChecked, PatchError
-from pytest_kernelpro.machine_code import objdump
-from pytest_kernelpro.machine_code.cpu_traits import read_cpu
-from pytest_kernelpro.machine_code.sass_traits import read_sass
 from pytest_kernelpro.patch import apply_diff, make_diff
+from pytest_kernelpro.targets.cpu import objdump
+from pytest_kernelpro.targets.cpu.cpu_traits import read_cpu
+from pytest_kernelpro.targets.nvidia.sass_traits import read_sass
 
 RECORDINGS = Path(__file__).parents[1] / "fixtures/recordings"
 LISTINGS = pytest.mark.parametrize("name", ["bf16.sm_90", "vector.x86_64", "ordered.aarch64"])

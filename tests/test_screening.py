@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_kernelpro.pipeline.screening import likely_gain
+from pytest_kernelpro.optimise.screening import likely_gain
 from pytest_kernelpro.verify.times import Times
 
 

@@ -217,7 +217,7 @@ def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(
         return Evaluation("faster", "", gain)
 
     tree = Tree(Evaluation("not-faster", "", 1.0))
-    loop.Search(tree, [structure], evaluate, loop.Budget(60, 30)).run()
+    loop.SearchLoop(tree, [structure], evaluate, loop.Budget(60, 30)).run()
 
     best = tree.ranking()[0]
     assert best.speedup == 3 and best.parent.speedup == 2 and "= torch.conv2d(x, self.convolve" in best.proposal.diff

@@ -9,7 +9,7 @@ import pytest
 from pytest_kernelpro.errors import EvaluatorLost, NotChecked, ProposerError, UnusableReply
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.ledger import Ledger
-from pytest_kernelpro.search.loop import Budget, Search
+from pytest_kernelpro.search.loop import Budget, SearchLoop
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 
 
@@ -33,7 +33,7 @@ class Paths:
 def search(space, candidates=20, *, greedy=False, proposers=None, tree=None, **options):
     tree = tree or Tree(working(1.0), greedy=greedy)
     budget = Budget(options.pop("seconds", 60), candidates, **options.pop("budget", {}))
-    loop = Search(
+    loop = SearchLoop(
         tree,
         proposers or [Paths()],
         lambda proposal, _: space(list(map(int, proposal.diff.split(".")))),

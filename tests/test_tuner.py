@@ -7,8 +7,8 @@ import pytest
 from tuner_cases import CASES, CONFTEST, IMPORTS, ROWS, TILES
 
 from pytest_kernelpro.capture.project import Project
+from pytest_kernelpro.optimise.problem import source_names
 from pytest_kernelpro.patch import apply_diff
-from pytest_kernelpro.pipeline.problem import source_names
 
 pytest.importorskip("triton")
 

@@ -231,8 +231,8 @@ CASES = {
 # Has the tuner propose for a call's launches, and notes what Triton compiles and launches.
 CONFTEST = """
 import dataclasses, os, pathlib, pytest
-from pytest_kernelpro.capture import triton_adapter
-from pytest_kernelpro.capture.launch_site import site_of
+from pytest_kernelpro.capture.frontends import triton_adapter
+from pytest_kernelpro.capture.frontends.launch_site import site_of
 from pytest_kernelpro.model import Profile
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.tuner import Tuner

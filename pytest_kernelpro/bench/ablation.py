@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernelpro.bench import stored
-from pytest_kernelpro.bench.arms import Arm, Terms, Trial
+from pytest_kernelpro.bench.arms import AblationArm, Terms, Trial
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
@@ -36,7 +36,7 @@ class Ablation:
         """One flat folder whose names do not tell the arm, so that whoever answers sees nothing but the prompt."""
         return self.suite.folder / "prompts"
 
-    def run(self, tasks: Sequence[Task], chosen: Sequence[Arm], jobs: int = 1) -> list[Trial]:
+    def run(self, tasks: Sequence[Task], chosen: Sequence[AblationArm], jobs: int = 1) -> list[Trial]:
         """Takes each trial as far as it can go now: to its end, or through one round."""
         with locked(self.suite.folder):
             self._check_terms()
@@ -46,7 +46,7 @@ class Ablation:
             outlooks = {task: look_ahead(task) for task in dict.fromkeys(task for task, _ in due)}
             memory = Memory(self.suite.device)
 
-            def advance(task: Task, arm: Arm) -> None:
+            def advance(task: Task, arm: AblationArm) -> None:
                 with memory.holding(outlooks[task].device_bytes):
                     trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
                 stored.save(self._project(task, arm) / "trial.json", trial)
@@ -72,14 +72,14 @@ class Ablation:
                     f"{path.parent} was begun with {name} {then.get(name)}, not {value}; use the same, or another --out"
                 )
 
-    def _suite_of(self, arm: Arm, **settings: object) -> Suite:
+    def _suite_of(self, arm: AblationArm, **settings: object) -> Suite:
         own = self.suite.settings | vars(arm) | settings
         return dataclasses.replace(self.suite, folder=self.suite.folder / "arms" / arm.name, settings=own)
 
-    def _project(self, task: Task, arm: Arm) -> Path:
+    def _project(self, task: Task, arm: AblationArm) -> Path:
         return self._suite_of(arm).project_of(task)
 
-    def _stored(self, task: Task, arm: Arm) -> Trial:
+    def _stored(self, task: Task, arm: AblationArm) -> Trial:
         path = self._project(task, arm) / "trial.json"
         if not path.exists():
             return Trial(task.name, task.digest, arm)

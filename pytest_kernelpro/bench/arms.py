@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Arm:
+class AblationArm:
     feedback: str = "diagnoses"
     search: str = "tree"
 
@@ -16,8 +16,12 @@ class Arm:
 
 # For each factor, the arms that are compared in pairs. They differ in nothing else.
 CONTRASTS = {
-    "feedback": [(Arm(), Arm("raw")), (Arm(), Arm("none")), (Arm("raw"), Arm("none"))],
-    "search": [(Arm(), Arm(search="greedy"))],
+    "feedback": [
+        (AblationArm(), AblationArm("raw")),
+        (AblationArm(), AblationArm("none")),
+        (AblationArm("raw"), AblationArm("none")),
+    ],
+    "search": [(AblationArm(), AblationArm(search="greedy"))],
 }
 
 
@@ -35,7 +39,7 @@ class Trial:
 
     task: str
     digest: str
-    arm: Arm
+    arm: AblationArm
     # The limit on candidates, and whether the best was to be verified, when it last ran.
     budget: int = 0
     verifies: bool = False

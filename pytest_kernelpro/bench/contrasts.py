@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_kernelpro.bench.arms import Arm, Trial
+from pytest_kernelpro.bench.arms import AblationArm, Trial
 from pytest_kernelpro.bench.table import markdown_table
 from pytest_kernelpro.measure.paired import TIE
 from pytest_kernelpro.wording import counted
@@ -42,7 +42,7 @@ def _contrast(name: str, ratios: Sequence[float]) -> list[str]:
     ]
 
 
-def _contrasts(first: Arm, second: Arm, trials: Sequence[Trial]) -> list[list[str]]:
+def _contrasts(first: AblationArm, second: AblationArm, trials: Sequence[Trial]) -> list[list[str]]:
     done = {(trial.task, trial.arm): trial for trial in trials if trial.is_complete}
     pairs = [(one, done[task, second]) for (task, arm), one in done.items() if arm == first and (task, second) in done]
     name = f"{first.name} over {second.name}"
@@ -59,7 +59,7 @@ def _cell(trial: Trial) -> str:
     return f"{trial.score:.2f}× ({trial.working} of {len(trial.speedups)})" + (" so far" if trial.waiting else "")
 
 
-def summary(trials: Sequence[Trial], pairs: Sequence[tuple[Arm, Arm]], heading: str) -> str:
+def summary(trials: Sequence[Trial], pairs: Sequence[tuple[AblationArm, AblationArm]], heading: str) -> str:
     chosen, tasks = list(dict.fromkeys(t.arm for t in trials)), list(dict.fromkeys(t.task for t in trials))
     cells = {(trial.task, trial.arm): _cell(trial) for trial in trials}
     score = "best screened speed-up over the original, NOT verified"

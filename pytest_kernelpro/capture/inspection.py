@@ -11,9 +11,10 @@ from pathlib import Path
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import Sighting
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code import elf, names, ptx, reader
 from pytest_kernelpro.metrics import default_traits, is_gpu
 from pytest_kernelpro.model import Evidence, Kernel, Reading
+from pytest_kernelpro.targets import elf, names, reader
+from pytest_kernelpro.targets.nvidia import ptx
 
 # Kernels whose names and number are the compiler's or the library's business are gated together, as one.
 GROUPS = {"library": "(library)", "inductor": "(inductor)"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_kernelpro.capture import cupti, triton_adapter
+from pytest_kernelpro.capture.frontends import cupti, triton_adapter
 from pytest_kernelpro.capture.project import Caller, Project
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
@@ -43,7 +43,9 @@ class Tally:
 
 
 class Recorder(triton_adapter.Listener):
-    def __init__(self, project: Project, reference: CodeType | None, tracer: cupti.Tracer | None, arch: str) -> None:
+    def __init__(
+        self, project: Project, reference: CodeType | None, tracer: cupti.DriverTracer | None, arch: str
+    ) -> None:
         self._project, self._reference, self._tracer, self._arch = project, reference, tracer, arch
         self._seen: dict[bool, dict[str, Sighting]] = {True: {}, False: {}}
         self._tallies: dict[bool, list[Tally]] = {True: [], False: []}
@@ -53,7 +55,7 @@ class Recorder(triton_adapter.Listener):
         self._just_launched = ""
         self.has_scopes = False
         self.gaps: list[str] = []
-        self.on_request: Callable[[triton_adapter.Request], None] | None = None
+        self.on_request: Callable[[triton_adapter.LaunchRequest], None] | None = None
         self.on_triton_launch: Callable[[], None] = lambda: None
 
     @property
@@ -138,7 +140,7 @@ class Recorder(triton_adapter.Listener):
         caller = self._project.caller(None if self.in_scope else self._reference)
         return None if caller.in_reference or caller.in_trial else caller
 
-    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+    def requested(self, describe: Callable[[], triton_adapter.LaunchRequest]) -> None:
         if self.on_request and self._caller():
             self.on_request(describe())
 

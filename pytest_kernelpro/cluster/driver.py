@@ -23,7 +23,7 @@ from pytest_kernelpro.search.tree import Evaluation, Proposal
 from pytest_kernelpro.wording import counted, exception_line
 
 _CONNECT_S, _CLOSE_S = 10.0, 5.0
-# A candidate that was on this many stations when they were lost is taken for the cause.
+# A candidate that was on this many screeners when they were lost is taken for the cause.
 _ATTEMPTS = 2
 
 
@@ -46,7 +46,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class _Station:
+class _Slot:
     actor: Any
     node_name: str
     state: Literal["starting", "free", "busy", "lost"] = "starting"
@@ -58,7 +58,7 @@ def _only_on(place: dict[str, Any]) -> NodeAffinitySchedulingStrategy:
 
 
 class Cluster:
-    """Call it from up to `width()` threads at once. It raises EvaluatorLost when no station is left."""
+    """Call it from up to `width()` threads at once. It raises EvaluatorLost when no screener is left."""
 
     def __init__(self, shipment: Shipment) -> None:
         self._shipment, self._sent = shipment, ray.put(shipment)
@@ -69,88 +69,88 @@ class Cluster:
         without_gpu = [place for place in places if place["Resources"].get("CPU") and not place["Resources"].get("GPU")]
         self._compilers = without_gpu if shipment.compile_for else []
         self._turns = itertools.count()
-        self._stations = [station for place in places for station in self._stations_on(place)]
-        for station in self._stations:
-            answer = station.actor.start.remote(self._sent)
-            threading.Thread(target=self._start, args=(station, answer), daemon=True).start()
+        self._screeners = [screener for place in places for screener in self._screeners_on(place)]
+        for screener in self._screeners:
+            answer = screener.actor.start.remote(self._sent)
+            threading.Thread(target=self._start, args=(screener, answer), daemon=True).start()
 
-    def _stations_on(self, place: dict[str, Any]) -> Iterator[_Station]:
+    def _screeners_on(self, place: dict[str, Any]) -> Iterator[_Slot]:
         """One for each GPU. A CPU is one device however many cores it has."""
         gpus, cpus = (int(place["Resources"].get(kind, 0)) for kind in ("GPU", "CPU"))
         on_gpu = self._shipment.on_gpu
         needs = {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": min(cpus, self._shipment.threads)}
         # The second thread is for `close`, which must not wait for a candidate.
-        actor = ray.remote(node.Station).options(scheduling_strategy=_only_on(place), max_concurrency=2, **needs)
+        actor = ray.remote(node.RemoteScreener).options(scheduling_strategy=_only_on(place), max_concurrency=2, **needs)
         for _ in range(gpus if on_gpu else min(cpus, 1)):
-            yield _Station(actor.remote(), f"{place['NodeManagerHostname']} ({place['NodeID'][:6]})")
+            yield _Slot(actor.remote(), f"{place['NodeManagerHostname']} ({place['NodeID'][:6]})")
 
-    def _start(self, station: _Station, answer: Any) -> None:
+    def _start(self, screener: _Slot, answer: Any) -> None:
         try:
             self._result(answer, None)
-            self._set(station, "free")
+            self._set(screener, "free")
         except Exception as error:  # on a thread, where nothing else would report it
-            self._lose(station, "is not used", error)
+            self._lose(screener, "is not used", error)
 
-    def _set(self, station: _Station, state: Literal["free", "lost"]) -> None:
+    def _set(self, screener: _Slot, state: Literal["free", "lost"]) -> None:
         with self._changed:
-            station.state = state
+            screener.state = state
             self._changed.notify_all()
 
-    def _lose(self, station: _Station, what: str, error: Exception) -> None:
+    def _lose(self, screener: _Slot, what: str, error: Exception) -> None:
         cause = error.cause if isinstance(error, RayTaskError) else error
         with self._changed:
             if not self._is_closed:
                 why = str(cause) if isinstance(cause, KernelProError) else exception_line(cause)
-                self._problems.append(f"Ray: {station.node_name} {what}: {why}")
-                station.actor.close.remote()
-                station.actor = None  # which frees its device
-            self._set(station, "lost")
+                self._problems.append(f"Ray: {screener.node_name} {what}: {why}")
+                screener.actor.close.remote()
+                screener.actor = None  # which frees its device
+            self._set(screener, "lost")
 
     def _count(self, *states: str) -> int:
-        return sum(station.state in states for station in self._stations)
+        return sum(screener.state in states for screener in self._screeners)
 
-    def _wait_for_a_station(self, timeout_s: float) -> _Station | None:
+    def _wait_for_a_screener(self, timeout_s: float) -> _Slot | None:
         with self._changed:
             self._changed.wait_for(lambda: self._count("free") or not self._count("starting", "busy"), timeout_s)
-            return next((station for station in self._stations if station.state == "free"), None)
+            return next((screener for screener in self._screeners if screener.state == "free"), None)
 
     def wait_until_ready(self) -> bool:
-        """Whether any station has started. The others join when they can."""
-        if self._wait_for_a_station(2 * node.START_S + self._shipment.timeout_s):
+        """Whether any screener has started. The others join when they can."""
+        if self._wait_for_a_screener(2 * node.START_S + self._shipment.timeout_s):
             return True
         if self._count("starting"):
             self._problems.append("Ray: no device came free in time")
-        elif not self._stations:
+        elif not self._screeners:
             self._problems.append(f"Ray: the cluster has no {'GPU' if self._shipment.on_gpu else 'CPU'}")
         return False
 
     def width(self) -> int:
-        """More than one candidate for each station only if some can be compiled meanwhile."""
-        stations = self._count("free", "busy")
+        """More than one candidate for each screener only if some can be compiled meanwhile."""
+        screeners = self._count("free", "busy")
         cores = sum(int(place["Resources"]["CPU"]) for place in self._compilers)
-        return max(stations + min(cores, 3 * stations), 1)
+        return max(screeners + min(cores, 3 * screeners), 1)
 
     def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation:
         deadline = time.monotonic() + seconds_left
         compiled = self._compile(proposal, seconds_left / 2)
         for _ in range(_ATTEMPTS):
             with self._changed:
-                station = self._wait_for_a_station(deadline - time.monotonic())
-                if station is None or self._is_closed:
+                screener = self._wait_for_a_screener(deadline - time.monotonic())
+                if screener is None or self._is_closed:
                     raise EvaluatorLost
-                station.state, left = "busy", deadline - time.monotonic()
-                answer = station.actor.screen.remote(proposal, left, compiled)
+                screener.state, left = "busy", deadline - time.monotonic()
+                answer = screener.actor.screen.remote(proposal, left, compiled)
             try:
                 evaluation: Evaluation = self._result(answer, left + 2 * node.GRACE_S)
             except (RayError, TimeoutError) as error:
-                self._lose(station, "was lost", error)
+                self._lose(screener, "was lost", error)
                 continue
-            station.screened += 1
-            self._set(station, "free")
+            screener.screened += 1
+            self._set(screener, "free")
             return evaluation
         if not self._count("starting", "free", "busy"):  # the cause may as well be the cluster's
             raise EvaluatorLost
-        return Evaluation("crashed", f"{_ATTEMPTS} stations in turn were lost while they ran it")
+        return Evaluation("crashed", f"{_ATTEMPTS} screeners in turn were lost while they ran it")
 
     def _compile(self, proposal: Proposal, timeout_s: float) -> Compiled:
         """Only ever a saving: what fails here is compiled, and judged, where there is a GPU."""
@@ -186,12 +186,12 @@ class Cluster:
         """Notes on what the cluster did."""
         with self._changed:
             self._is_closed = True
-            actors = [station.actor for station in self._stations if station.actor is not None]
+            actors = [screener.actor for screener in self._screeners if screener.actor is not None]
         if actors:
             ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_S)
         for actor in actors:
             ray.kill(actor)
-        counts = [station.screened for station in self._stations if station.screened]
+        counts = [screener.screened for screener in self._screeners if screener.screened]
         done = f"Ray: {counted(sum(counts), 'candidate')} screened on {counted(len(counts), 'device')}"
         return [
             done + (f", {self._compiled_ahead} compiled on CPU nodes" if self._compiled_ahead else ""),

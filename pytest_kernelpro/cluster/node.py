@@ -1,4 +1,4 @@
-"""What runs in Ray's own processes. They only unpack the project and start pytest on it; see pipeline/station.py."""
+"""What runs in Ray's own processes. They unpack the project and start optimise/node_screening.py on it."""
 
 import dataclasses
 import os
@@ -20,7 +20,7 @@ from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.process import Process
 
 START_S = 60.0
-# The station enforces its own limits. This one is for a station that hangs itself.
+# The screener enforces its own limits. This one is for a screener that hangs itself.
 GRACE_S = 300.0
 
 
@@ -37,7 +37,7 @@ def _run_test(
     paths = [*(str(root / folder) for folder in shipment.project.import_roots), base.get("PYTHONPATH")]
     environment |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": str(shipment.threads)}
     cwd = root / shipment.cwd if (root / shipment.cwd).is_dir() else root
-    process = Process(prefix, environment, cwd, [], module="pytest_kernelpro.pipeline.station")
+    process = Process(prefix, environment, cwd, [], module="pytest_kernelpro.optimise.node_screening")
     cleanup.callback(process.end)
     process.send(task | {"root": str(root), "test_id": shipment.test_id, "ini_file": shipment.ini_file})
     return process
@@ -61,7 +61,7 @@ def compile_ahead(shipment: Shipment, diff: str) -> triton_cache.Compiled:
         return triton_cache.collect(Path(environment["TRITON_CACHE_DIR"]))
 
 
-class Station:
+class RemoteScreener:
     """A Ray actor with one device, on which it times the original and each candidate in turns."""
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(_: argparse.Namespace) -> int:
-    from pytest_kernelpro.pipeline.doctor import examine
+    from pytest_kernelpro.check.doctor import examine
 
     for name, works, detail in examine():
         print(f"{'ok' if works else 'no':<3}{name:<19}{detail}")

@@ -15,22 +15,22 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_kernelpro.capture.inspection import loaded_libraries
+from pytest_kernelpro.check.environment import Environment
+from pytest_kernelpro.check.gating import Check
+from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks.benchmark_adapter import wants_times
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER, Meeting
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
+from pytest_kernelpro.hooks.verdict import result_of, with_verdict
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.model import CallLaunches, TestResult
-from pytest_kernelpro.pipeline.allowance import Allowance
-from pytest_kernelpro.pipeline.check import Check
-from pytest_kernelpro.pipeline.conclude import conclude, with_verdict
-from pytest_kernelpro.pipeline.environment import Environment
-from pytest_kernelpro.pipeline.floors import without_beaten_floors
-from pytest_kernelpro.pipeline.searches import Announcement, Searches
-from pytest_kernelpro.pipeline.watch import Watch
+from pytest_kernelpro.optimise.floors import without_beaten_floors
+from pytest_kernelpro.optimise.run_budget import RunBudget
+from pytest_kernelpro.optimise.searches import Announcement, Searches
 from pytest_kernelpro.publish.actions import as_log_text
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
@@ -38,12 +38,12 @@ from pytest_kernelpro.wording import code_ranges, exception_line
 from pytest_kernelpro.worker.warm_parent import warm_parent
 
 if TYPE_CHECKING:
-    from pytest_kernelpro.pipeline.counting import Counting
+    from pytest_kernelpro.check.counting import Counting
 
 _SETTINGS = pytest.StashKey[Settings]()
 
 
-class Runner:
+class ItemHooks:
     def __init__(self, config: pytest.Config, environment: Environment, *, may_search: bool) -> None:
         self._config, self._environment, self._may_search = config, environment, may_search
         self._load_baseline = cache(baseline.load)
@@ -53,7 +53,7 @@ class Runner:
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._searches = Searches(Allowance.of(environment.settings, workers))
+        self._searches = Searches(RunBudget.of(environment.settings, workers))
         # The results that counters will add advice to, after the last test.
         self._counted: dict[str, TestResult] = {}
         self._test_began = 0.0
@@ -106,7 +106,7 @@ class Runner:
 
     @cached_property
     def _counting(self) -> "Counting":
-        from pytest_kernelpro.pipeline.counting import Counting
+        from pytest_kernelpro.check.counting import Counting
 
         return Counting(self._environment)
 
@@ -237,7 +237,7 @@ class Runner:
             report.outcome, report.longrepr = "passed", None
             recorded = self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
             check = Check(item.nodeid, watch, recorded, stopped, lambda: self._run_again(item))
-            result = self._conclude(check)
+            result = self._result_of(check)
         elif stopped:
             report.outcome, report.longrepr = (
                 "skipped",
@@ -262,9 +262,9 @@ class Runner:
         }
         Message(result, str(item.path), check.entries if check and records else {}, plain).attach_to(report)
 
-    def _conclude(self, check: Check) -> TestResult:
+    def _result_of(self, check: Check) -> TestResult:
         try:
-            return conclude(check, lambda: self._other_commit)
+            return result_of(check, lambda: self._other_commit)
         except Exception as error:  # a fault of the plugin's must neither end the whole run nor pass as a check
             where = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"kernelpro itself failed at {Path(where.filename).name}:{where.lineno}: {exception_line(error)}"

@@ -40,12 +40,12 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
         warm_parent()
 
     with without_collections():
-        from pytest_kernelpro.hooks.runner import Runner
-        from pytest_kernelpro.pipeline.environment import Environment
+        from pytest_kernelpro.check.environment import Environment
+        from pytest_kernelpro.hooks.runner import ItemHooks
 
     environment = Environment(root, cwd, config.inipath, settings, rules)
     config.add_cleanup(environment.pause_tracing)
-    config.pluginmanager.register(Runner(config, environment, may_search=not gate_only), "kernelpro-runner")
+    config.pluginmanager.register(ItemHooks(config, environment, may_search=not gate_only), "kernelpro-runner")
     config.pluginmanager.register(Controller(config, settings), "kernelpro-controller")
 
 

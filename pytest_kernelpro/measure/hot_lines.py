@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_kernelpro.machine_code.listing import Instruction
 from pytest_kernelpro.measure.ncu_output import CountedLaunch, Executed
 from pytest_kernelpro.model import Evidence, Location
+from pytest_kernelpro.targets.listing import Instruction
 
 _ANY, _NARROW = "", r".*\.[US](8|16)\b"
 # Instructions that an exact division, reciprocal or root takes beyond the fast one; and an integer division.

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_kernelpro.machine_code.listing import Instruction
 from pytest_kernelpro.measure.counters import counter_metrics
 from pytest_kernelpro.measure.hot_lines import hot_lines
 from pytest_kernelpro.measure.ncu_output import CountedLaunch
 from pytest_kernelpro.metrics import headroom
 from pytest_kernelpro.model import Bottleneck, Evidence, Launch, Location, Profile, Roofline
+from pytest_kernelpro.targets.listing import Instruction
 
 # A launch that is shorter than the first spends its time starting and ending. None is shorter than the second.
 _LATENCY_US, _SHORTEST_US = 8.0, 1.0

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from pytest_kernelpro.capture import cupti, torch_adapter
-from pytest_kernelpro.capture.cupti_activity import Activity, activities
-from pytest_kernelpro.machine_code.names import qualified_name
+from pytest_kernelpro.capture import torch_adapter
+from pytest_kernelpro.capture.frontends import cupti
+from pytest_kernelpro.capture.frontends.cupti_activity import Activity, activities
 from pytest_kernelpro.measure.gaps import MAX_SPANS as MAX_SPANS
 from pytest_kernelpro.model import Span
+from pytest_kernelpro.targets.names import qualified_name
 
 
 def timeline(
     run: Callable[[], Any],
     device: torch.device,
-    tracer: cupti.Tracer | None,
+    tracer: cupti.DriverTracer | None,
     most: int | None = MAX_SPANS,
     warm_up: Callable[[], Any] | None = None,
 ) -> tuple[Span, ...]:

@@ -3,8 +3,8 @@
 import ast
 import re
 
-from pytest_kernelpro.capture.launch_frame import call_ending_at
-from pytest_kernelpro.capture.launch_site import LaunchSite, TensorVariable
+from pytest_kernelpro.capture.frontends.launch_frame import call_ending_at
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite, TensorVariable
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers.launch_guard import Visible
 from pytest_kernelpro.proposers.scope import Scope, always_evaluated, bindings, names_read, names_set, start_of

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pytest_kernelpro.capture.launch_site import LaunchSite, TensorVariable
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite, TensorVariable
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Anatomy, Config
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from pytest_kernelpro.capture.gpus import GPUS
-from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers.launch_guard import Reach
 from pytest_kernelpro.proposers.problem import Problem
@@ -12,6 +11,7 @@ from pytest_kernelpro.proposers.source_edits import Draft
 from pytest_kernelpro.proposers.triton_decorators import AutotunedLaunch, OverriddenLaunch
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Config, Space, anatomy_of
 from pytest_kernelpro.proposers.triton_launch import DirectLaunch
+from pytest_kernelpro.targets.nvidia.gpus import GPUS
 
 _LEAST_SHARED_BYTES = 99 << 10
 _Rewrite = TypeVar("_Rewrite", DirectLaunch, AutotunedLaunch, OverriddenLaunch)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernelpro.capture.call import CallOutline
-from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.model import Finding, Profile
 from pytest_kernelpro.proposers.source_edits import function_at
 

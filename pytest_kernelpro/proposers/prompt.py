@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from pytest_kernelpro.capture.gpus import GPUS
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.patch import apply_diff
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Tree
+from pytest_kernelpro.targets.nvidia.gpus import GPUS
 from pytest_kernelpro.wording import duration
 
 _MEMORY_LINES = 25

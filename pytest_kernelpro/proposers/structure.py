@@ -13,12 +13,12 @@ from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.source_edits import Edits, parse
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
+from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
 from pytest_kernelpro.structure.fast_path import FastPath, fast_path
-from pytest_kernelpro.structure.plan import Plan, plan
-from pytest_kernelpro.structure.planes import Convolution
-from pytest_kernelpro.structure.region import EAGER, INDUCTOR, Config
-from pytest_kernelpro.structure.rewrites import simplify
-from pytest_kernelpro.structure.tracer import trace
+from pytest_kernelpro.structure.patterns.convolution import Convolution
+from pytest_kernelpro.structure.patterns.plan import Plan, plan
+from pytest_kernelpro.structure.patterns.rewrites import simplify
+from pytest_kernelpro.structure.trace.tracer import trace
 
 # {"libraries": the convolutions that are left to cuDNN, "choices": a configuration for each region}
 State = dict[str, Any]

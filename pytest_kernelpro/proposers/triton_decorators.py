@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection
 from typing import Any
 
-from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers.launch_guard import Guard, Reach, Visible, literal
 from pytest_kernelpro.proposers.problem import Problem

@@ -2,7 +2,7 @@
 
 import ast
 
-from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.proposers.launch_call import LaunchCall
 from pytest_kernelpro.proposers.launch_guard import Guard, Reach

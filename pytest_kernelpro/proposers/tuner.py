@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from pytest_kernelpro.capture.launch_site import LaunchSite
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.proposers.launch_guard import Reach

@@ -16,7 +16,7 @@ Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     low: float
     high: float
     start: float
@@ -70,17 +70,17 @@ def roofline(profile: Profile, speedup: float | None) -> Plot | None:
     if roof.flops > 0 and roof.peak_flops_per_s > 0:
         work, peak, unit = roof.flops, roof.peak_flops_per_s, "FLOP"
         place, ridge = roof.flops / roof.bytes_moved, peak / roof.peak_bytes_per_s
-        x = Axis(min(place, ridge) / 12, max(place, ridge) * 12, LEFT, RIGHT, logarithmic=True)
+        x = PlotAxis(min(place, ridge) / 12, max(place, ridge) * 12, LEFT, RIGHT, logarithmic=True)
         ceiling = [(x.low, x.low * roof.peak_bytes_per_s), (ridge, peak), (x.high, peak)]
         x_title, limit = "FLOPs per byte", f"{_rate(peak, unit)}, {_rate(roof.peak_bytes_per_s, 'B')}"
     else:  # no arithmetic was counted, so bandwidth is the only roof
         work, peak, unit, place = roof.bytes_moved, roof.peak_bytes_per_s, "B", 1.0
-        x = Axis(0, 2, LEFT, RIGHT)
+        x = PlotAxis(0, 2, LEFT, RIGHT)
         ceiling = [(x.low, peak), (x.high, peak)]
         x_title, limit = "no FLOPs counted: bandwidth is the only roof", _rate(peak, unit)
     rates = {style: work / time for style, time in seconds.items()}
     heights = [*rates.values(), *(height for _, height in ceiling)]
-    y = Axis(min(heights) / 2, max(heights) * 2, BOTTOM, TOP, logarithmic=True)
+    y = PlotAxis(min(heights) / 2, max(heights) * 2, BOTTOM, TOP, logarithmic=True)
     prefix, scale = ("T", 1e12) if peak >= 1e13 else ("G", 1e9)
     names = {"before": "now", "after": "patched"}
     labels = {style: f"{names[style]}, {_rate(rate, unit)}" for style, rate in rates.items()}
@@ -104,13 +104,13 @@ def distribution(title: str, series: Mapping[str, tuple[str, Sequence[float]]]) 
         return None
     # A few stragglers would squeeze all else into one bin, so the slowest 2% share the last.
     slowest = max(samples[int(0.98 * len(samples))] for _, samples in kept.values())
-    x = Axis(min(samples[0] for _, samples in kept.values()) / 1.03, slowest * 1.03, LEFT, RIGHT, logarithmic=True)
+    x = PlotAxis(min(samples[0] for _, samples in kept.values()) / 1.03, slowest * 1.03, LEFT, RIGHT, logarithmic=True)
     width = (RIGHT - LEFT) / _BINS
     counts = {style: [0] * _BINS for style in kept}
     for style, (_, samples) in kept.items():
         for us in samples:
             counts[style][min(int((x(us) - LEFT) / width), _BINS - 1)] += 1
-    y = Axis(0, max(4, 1.1 * max(map(max, counts.values()))), BOTTOM, TOP)
+    y = PlotAxis(0, max(4, 1.1 * max(map(max, counts.values()))), BOTTOM, TOP)
     unit, scale = ("ms", 1e3) if x.low >= 500 else ("µs", 1)
     plot = Plot(title, f"{unit} a call (log scale)", x.ticks(lambda us: f"{us / scale:g}"), "calls", y.ticks())
     for style, (name, samples) in kept.items():
@@ -130,8 +130,8 @@ def progress(candidates: Sequence[Candidate]) -> Plot | None:
     timed = [(c, c.speedup) for c in candidates if c.speedup and c.outcome in ("faster", "not-faster")]
     if not timed or not (last_s := max(candidate.at_s for candidate in candidates)):
         return None
-    x = Axis(0, 1.08 * last_s, LEFT, RIGHT)
-    y = Axis(0, 1.15 * max(1.0, *(speedup for _, speedup in timed)), BOTTOM, TOP)
+    x = PlotAxis(0, 1.08 * last_s, LEFT, RIGHT)
+    y = PlotAxis(0, 1.15 * max(1.0, *(speedup for _, speedup in timed)), BOTTOM, TOP)
     plot = Plot("Best so far", "seconds of search", x.ticks(), "relative speed", y.ticks("{:g}×".format))
     best, steps = 1.0, [(x(0), y(1))]
     for candidate, speedup in sorted(timed, key=lambda pair: pair[0].at_s):

@@ -21,7 +21,7 @@ _UNITS = {
 
 
 @dataclass(frozen=True)
-class Row:
+class OverviewRow:
     """One test in the overview."""
 
     result: TestResult
@@ -61,14 +61,14 @@ class Mix:
         return [(opcode, count) for rank, (opcode, count) in ranked if rank < _MOST_OPCODES or opcode.endswith("MMA")]
 
 
-def row(result: TestResult) -> Row:
+def row(result: TestResult) -> OverviewRow:
     status = claims.status(result)
     speedup = max((win.comparison.speedup for win in claims.wins(result) if win.objective == "speed"), default=None)
     saved = max(filter(None, map(claims.energy_saved, claims.wins(result))), default=None)
     slowest = max(result.profiles, key=lambda profile: profile.median_us, default=None)
     floor = floor_us(slowest) if slowest and slowest.median_us else None
     names = [*(profile.name for profile in result.profiles), *(kernel.name for kernel in result.kernels)]
-    return Row(
+    return OverviewRow(
         result,
         status,
         urgency=0 if status.tone == "bad" else 1 if speedup or saved else 2 if status.tone == "warn" else 3,

@@ -54,7 +54,7 @@ class Budget:
 
 
 @dataclass
-class Search:
+class SearchLoop:
     tree: Tree
     proposers: Sequence[Proposer]
     evaluate: Evaluator

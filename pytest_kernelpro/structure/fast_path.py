@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_kernelpro.structure.codegen.region import Config, Region, render
 from pytest_kernelpro.structure.graph import Traced
-from pytest_kernelpro.structure.plan import Plan
+from pytest_kernelpro.structure.patterns.plan import Plan
 from pytest_kernelpro.structure.python_text import Names, literal, wrapped
-from pytest_kernelpro.structure.region import Config, Region, render
 
 _IMPORTS = {
     r"\bfunctools\.": "import functools",

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 import torch
 
-from pytest_kernelpro.capture import triton_adapter
 from pytest_kernelpro.capture.call import Call, copied, device_of
+from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
@@ -74,7 +74,7 @@ class _Tests(triton_adapter.Listener):
             self._count({"call": self._calls_made - 1}, function, args, kwargs)
         return function(*args, **kwargs)
 
-    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+    def requested(self, describe: Callable[[], triton_adapter.LaunchRequest]) -> None:
         if any("launch" in subject for subject in self._waiting.values()):
             request = describe()
             self._count({"launch": request.name}, request.launch, request.args, request.kwargs)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from pytest_kernelpro import device_lock
-from pytest_kernelpro.capture import triton_adapter
 from pytest_kernelpro.capture.call import Call, device_of, tensors_in
+from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
@@ -177,7 +177,7 @@ class _Test(triton_adapter.Listener):
             self._serve(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def requested(self, describe: Callable[[], triton_adapter.Request]) -> None:
+    def requested(self, describe: Callable[[], triton_adapter.LaunchRequest]) -> None:
         is_named = "launch" in self._job["subject"] and (request := describe()).name == self._job["subject"]["launch"]
         if is_named and self._stops.is_wanted(request.launch, request.args, request.kwargs):
             self._serve(request.launch, request.args, request.kwargs)

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_kernelpro.capture import cupti, torch_adapter
+from pytest_kernelpro.capture import torch_adapter
+from pytest_kernelpro.capture.frontends import cupti
 from pytest_kernelpro.capture.inspection import Inspector, loaded_libraries
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import Recorder, report_cpu_code
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.machine_code.elf import code_digest
 from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.measure.work import count_work
+from pytest_kernelpro.targets.elf import code_digest
 
 T = TypeVar("T")
 
@@ -23,11 +24,11 @@ class Tracing:
     """Made before the test runs, so that it sees each module being loaded."""
 
     def __init__(self) -> None:
-        self._tracer: cupti.Tracer | None = None
+        self._tracer: cupti.DriverTracer | None = None
         torch_adapter.on_compiled_cpu_code(report_cpu_code)
         if torch.cuda.is_available():
             try:
-                self._tracer = cupti.Tracer()
+                self._tracer = cupti.DriverTracer()
                 self._tracer.subscribe()
             except NotChecked:
                 self._tracer = None

@@ -1,0 +1,1 @@
+"""One way of seeing kernels for each compiler or runtime."""

@@ -1,0 +1,203 @@
+"""One call or launch that is profiled, and may be searched."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
+from pytest_kernelpro.capture.frontends import cupti
+from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
+from pytest_kernelpro.capture.project import code_of
+from pytest_kernelpro.capture.tensors import is_plain, leaves, same_bits, write
+from pytest_kernelpro.measure.clock import sample_times, time_us
+from pytest_kernelpro.measure.gaps import launches_of, length_us, timeline_metrics
+from pytest_kernelpro.measure.launch_class import classified
+from pytest_kernelpro.measure.roofline import arch_name, device_name, roofline, scalar_flops_per_s
+from pytest_kernelpro.measure.timeline import MAX_SPANS, timeline
+from pytest_kernelpro.measure.work import Work, count_work, looks_elementwise, matmul_flops_from_shapes, size_in_bytes
+from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
+from pytest_kernelpro.wording import exception_line
+
+_PROFILE_SECONDS = 0.1
+NOT_YET_READ = "the run ended before they were read"
+
+
+@dataclass
+class KernelCall:
+    name: str
+    # How a worker finds it again.
+    subject: dict[str, Any]
+    call: Call
+    # As they were before the call.
+    inputs: Inputs
+    sites: list[LaunchSite] = field(default_factory=list)
+    kernel_names: set[str] = field(default_factory=set)
+    work: Work = field(default_factory=Work)
+    samples_us: list[float] = field(default_factory=list)
+    timeline: tuple[Span, ...] = ()
+    bytes_moved: int = 0
+    flops_by_shape: int = 0
+    profile: Profile | None = None
+    rewritten_bytes: int = 0
+    looks_elementwise: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.device, self.code = device_of(self.inputs), code_of(self.call.function)
+        floating = [tensor for tensor in tensors_in(self.inputs).values() if tensor.is_floating_point()]
+        self.dtype = max(floating, key=torch.numel).dtype if floating else torch.float32
+        self.input_bits = 8 * max((tensor.element_size() for tensor in floating), default=8)
+
+    @property
+    def is_launch(self) -> bool:
+        return "launch" in self.subject
+
+    @property
+    def number(self) -> int:
+        """Among the test's calls through the fixture, or its launches of this kernel."""
+        return int(self.subject.get("call", self.subject.get("number", 0)))
+
+    @property
+    def awaits_counters(self) -> bool:
+        return self.profile is not None and self.profile.why_no_counters == NOT_YET_READ
+
+    def repeat(self, around: Callable[[Callable[[], Any]], Any], function: Callable[..., Any] | None = None) -> Any:
+        """Call again on copies, so that the test's own tensors stay as they are."""
+        with self.call.using(copied(self.inputs)) as (args, kwargs):
+            return around(lambda: (function or self.call.function)(*args, **kwargs))
+
+    @contextmanager
+    def aid(self, name: str) -> Iterator[None]:
+        """For what only advises. Neither the gate nor the search stops for want of it."""
+        try:
+            yield
+        except Exception as error:
+            self.notes.append(f"{self.name} has no {name}: measuring it raised {exception_line(error, 200)}")
+
+    def count(self, on_operator: Callable[[], None]) -> None:
+        working = copied(self.inputs)
+        with self.call.using(working) as (args, kwargs):
+            result, self.work = count_work(lambda: self.call.function(*args, **kwargs), on_operator)
+        returned = list(tensors_in(leaves(result, "")).values())
+        tensors = [*tensors_in(self.inputs).values(), *returned]
+        addresses = {tensor.data_ptr() for tensor in returned if is_plain(tensor)}
+        updated = [tensor for tensor in self._updated_in_place(working) if tensor.data_ptr() not in addresses]
+        self.bytes_moved = size_in_bytes([*tensors, *updated])
+        self.flops_by_shape = matmul_flops_from_shapes(tensors)
+        self.looks_elementwise = looks_elementwise(tensors)
+
+    def _updated_in_place(self, after: Inputs) -> list[torch.Tensor]:
+        """Inputs that are both read and written. A second call changes those again, and leaves a mere output alone."""
+        changed = copied({name: t for name, t in tensors_in(after).items() if not same_bits(t, self.inputs[name])})
+        if changed:
+            with self.call.using(after) as (args, kwargs):
+                self.call.function(*args, **kwargs)
+        return [after[name] for name, once in changed.items() if not same_bits(after[name], once)]
+
+    def time(self, changed: Sequence[str]) -> None:
+        """`changed` are the inputs that the call writes, which are put back each time."""
+        working = copied(self.inputs)
+
+        def one_time() -> float:
+            self._put_back(working, changed)
+            with self.call.using(working) as (args, kwargs):
+                return time_us(lambda: self.call.function(*args, **kwargs), self.device)
+
+        one_time()
+        with device_lock.exclusive(self.device):
+            self.samples_us = sample_times(one_time, _PROFILE_SECONDS)
+        self.rewritten_bytes = size_in_bytes(self.inputs[name] for name in changed)
+
+    def trace(self, tracer: cupti.DriverTracer | None, changed: Sequence[str]) -> None:
+        """Of a short call on a GPU the middle one of three timelines, since one hiccup of the host reads as a gap."""
+        if self.device.type == "cpu" or min(self.samples_us) > _PROFILE_SECONDS * 1e6:
+            with device_lock.exclusive(self.device):
+                self.timeline = self.repeat(lambda run: timeline(run, self.device, tracer, None))
+            return
+        working = copied(self.inputs)
+
+        def run() -> None:
+            with self.call.using(working) as (args, kwargs):
+                self.call.function(*args, **kwargs)
+
+        def warm_up() -> None:
+            self._put_back(working, changed)
+            run()
+            self._put_back(working, changed)
+
+        with device_lock.exclusive(self.device):
+            taken = [timeline(run, self.device, tracer, None, warm_up) for _ in range(3)]
+        self.timeline = sorted(taken, key=length_us)[1]
+
+    def _put_back(self, working: Inputs, changed: Sequence[str]) -> None:
+        for name in changed:
+            write(working[name].detach(), self.inputs[name].detach())
+
+    def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        return [kernel for kernel in kernels if kernel.name in self.kernel_names]
+
+    def place_on_roofline(self, kernels: Sequence[Kernel], *, may_round: bool = False) -> None:
+        """With `may_round`, the test allows lower precision, so tensor cores set the floor even if it uses none."""
+        on_gpu = self.device.type == "cuda"
+        # A kernel that an earlier call has launched too is no news to the recorder, but the timeline shows it.
+        self.kernel_names |= {span.name for span in self.timeline if span.symbol} & {kernel.name for kernel in kernels}
+        samples = tuple(round(sample, 3) for sample in self.samples_us)
+        ceiling = None
+        with self.aid("roofline"):  # there may be no room to measure the ceilings
+            ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples), may_round)
+        gaps = timeline_metrics(self.timeline) if on_gpu else {}
+        self.profile = Profile(
+            self.name,
+            device_name(self.device),
+            statistics.median(samples),
+            samples,
+            ceiling,
+            len(self.work.operators),
+            self.timeline[:MAX_SPANS],
+            kernels=tuple(sorted(self.kernel_names)),
+            launches=launches_of(self.timeline),
+        )
+        metrics = self.metrics() | gaps | {"arch": arch_name(self.device)}
+        self.profile = classified(dataclasses.replace(self.profile, metrics=metrics))
+
+    def _roofline(self, kernels: Sequence[Kernel], taken_us: float, may_round: bool) -> Roofline | None:
+        if self.work.uncounted:
+            self.notes.append(f"{self.name} has no roofline: {self.work.uncounted}")
+            return None
+        traits = [kernel.reading.traits for kernel in kernels]
+        has_tensor_cores = any(t.get("tensor_cores", "none") != "none" for t in traits)
+        is_matrix_code = has_tensor_cores or any(t.get("scalar_dot", "none") != "none" for t in traits)
+        flops = self.work.matrix_flops or (self.flops_by_shape if is_matrix_code else 0)
+        is_scalar_guess = flops and not self.work.matrix_flops and not has_tensor_cores
+        if is_scalar_guess and flops / taken_us * 1e6 > scalar_flops_per_s(self.device):
+            flops = 0  # three matrices that fit a product, but the call is over too soon to have multiplied them
+        # With its arithmetic unknown, a matrix kernel would be taken for memory-bound.
+        has_scalar_product = not self.looks_elementwise and any(t.get("scalar_dot") == "matrix" for t in traits)
+        unknown = not flops and (has_tensor_cores or has_scalar_product)
+        if unknown or not self.bytes_moved:
+            return None
+        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
+
+    def metrics(self) -> dict[str, Value]:
+        """Those that hold for any version of the kernel, and this one's time."""
+        if self.profile is None:
+            return {}
+        metrics: dict[str, Value] = {
+            "time_us": self.profile.median_us,
+            "input_bits": self.input_bits,
+            "operator_bytes": self.work.operator_bytes,
+            "bytes_moved": self.bytes_moved,
+            "rewritten_bytes": self.rewritten_bytes,
+        }
+        roof = self.profile.roofline
+        return metrics | ({"floor_us": roof.floor_us, "flops": roof.flops} if roof else {})
+
+    @property
+    def bottleneck(self) -> str | None:
+        return self.profile.roofline.bottleneck if self.profile and self.profile.roofline else None

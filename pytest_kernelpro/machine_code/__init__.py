@@ -1,1 +1,0 @@
-"""Reading SASS, x86-64 and AArch64 code."""

@@ -1,0 +1,1 @@
+"""The flow for one function: search for candidates, screen them, and verify the best."""

@@ -1,0 +1,310 @@
+"""Everything that a candidate must pass before its patch is suggested."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from pytest_kernelpro import device_lock, tools
+from pytest_kernelpro.capture.call import shapes_in_words
+from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
+from pytest_kernelpro.errors import NotFaster as NotFaster
+from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
+from pytest_kernelpro.measure.energy import Meter
+from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
+from pytest_kernelpro.optimise import races
+from pytest_kernelpro.optimise.callers import Callers
+from pytest_kernelpro.optimise.energy_choice import doubt_about_saving, doubt_about_tie
+from pytest_kernelpro.optimise.every_call import EveryCall
+from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, PatchedTests
+from pytest_kernelpro.optimise.screening import in_words
+from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.report.claims import energy_in_words
+from pytest_kernelpro.search.tree import Node
+from pytest_kernelpro.verify import other_calls
+from pytest_kernelpro.verify.race import Arm
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.times import Times
+from pytest_kernelpro.worker import sandbox
+from pytest_kernelpro.worker.client import Worker
+
+TIMED_CALLS, TIMED_SECONDS = 200, 20.0
+_MOST_NOISE_MARGIN = 1.0
+# A batch of calls in a loop lasts a tenth of a step of NVML's counter.
+_BATCH_US, _LARGEST_BATCH = 10_000, 200
+_SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
+# Following child processes hooks every start of a compiler. The worker's own limit stands in for the tool's.
+_SANITIZER_TARGET = ("--target-processes", "application-only", "--launch-timeout", "0")
+
+
+@dataclasses.dataclass(frozen=True)
+class EnergyTerms:
+    meter: Meter
+    predicted_saving: float | None
+    # Whether it may win by energy alone, at the original's speed.
+    may_tie: bool
+
+
+class Finalist:
+    """`verify()` raises the error that rejects the candidate, or returns its proof."""
+
+    def __init__(
+        self,
+        harness: Harness,
+        files: Mapping[str, str],
+        energy: EnergyTerms | None = None,
+        callers: Callers | None = None,
+    ) -> None:
+        self._harness, self._files, self._energy = harness, files, energy
+        self._callers = callers or Callers((harness.job.test_id,))
+        self._tests = PatchedTests(harness, files, self._callers.reaching(files))
+        # Whether it was turned down for another call or test than the one that it was found on.
+        self.is_vetoed = False
+        self._may_tie = energy is not None and energy.may_tie
+        self._is_tie = False
+        self._ready_arms: dict[str, Arm] = {}
+        self.notes: list[str] = []
+        self._workers: list[Worker] = []
+        self._checked_worker = self._start("candidates", files)
+
+    def _start(self, cache: str, files: Mapping[str, str] | None, **options: object) -> Worker:
+        self._workers.append(self._harness.worker(cache, files, **options))  # type: ignore[arg-type]
+        return self._workers[-1]
+
+    @cached_property
+    def _fresh_pair(self) -> tuple[Worker, Worker]:
+        """An autotuner's unlucky choice for the original, once cached, would make any patch look like a gain."""
+        afresh = {TUNE_AFRESH_VARIABLE: "1"}
+        return self._start("original", {}, env=afresh), self._start("candidates", self._files, env=afresh)
+
+    @property
+    def _autotunes(self) -> bool:
+        return any(len(site.configs) > 1 for site in self._harness.record.sites)
+
+    @cached_property
+    def _every_call(self) -> EveryCall:
+        """Raises the error that vetoes it."""
+        self._tests.pass_own()
+        try:
+            calls = EveryCall(self._harness, self._files, self._callers)
+            calls.judge(self._tests.pass_others())
+        except KernelProError:
+            self.is_vetoed = True
+            raise
+        return calls
+
+    def call_that_gains(self) -> Harness | None:
+        """After `verify` has found no gain: a harness for another call of the function that shows one."""
+        try:
+            return self._every_call.that_gains()
+        finally:
+            self._tests.stop()
+
+    @cached_property
+    def _sanitized(self) -> Worker | None:
+        """It cannot be paused, so its test is loaded only under a steady lock."""
+        harness, sanitizer = self._harness, tools.find("compute-sanitizer")
+        if harness.record.device.type != "cuda" or not harness.settings.sanitizer or not sanitizer:
+            return None
+        # The caching allocator would hide the end of each tensor inside a larger block.
+        options = {
+            "wrapper": [sanitizer, *_SANITIZER, *_SANITIZER_TARGET],
+            "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        }
+        return self._start("candidates", None, job=dataclasses.replace(harness.job, subject={}), **options)
+
+    def verify(self, node: Node, *, against_compile: bool) -> Win:
+        try:
+            return self._verify(node, against_compile)
+        finally:
+            self._harness.release(*self._workers)
+            self._tests.stop()
+
+    @contextlib.contextmanager
+    def _with_the_rest_meanwhile(self, against_compile: bool) -> Iterator[None]:
+        """With cores to spare, all that is not timed runs side by side, and has ended before anything is timed."""
+        harness = self._harness
+        if not harness.starts_ahead:
+            yield
+            return
+        with device_lock.steady(harness.record.device) if self._sanitized else contextlib.nullcontext():
+            if self._sanitized:
+                self._sanitized.load(self._files)
+            self._tests.start()
+            _ = self._fresh_pair
+            yield
+            self._ready_arms = {} if self._autotunes else self._arms(against_compile)
+            self._tests.pass_own()
+            _ = self._sanitizers_word
+
+    def _verify(self, node: Node, against_compile: bool) -> Win:
+        harness = self._harness
+        with self._with_the_rest_meanwhile(against_compile):
+            harness.set_up()
+            checked = harness.judge.verify(self._checked_worker)
+            peaks = [harness.judge.peak_bytes(worker) for worker in (self._checked_worker, harness.original)]
+        self._time_once()
+        warnings = self._warnings(node)
+        harness.release(self._checked_worker)
+        others = self._every_call
+        times, yardstick, timed_calls = self._time_again(self._ready_arms or self._arms(against_compile))
+        comparison = times.compare(yardstick, "candidate")
+        energy = self._energy_beside(comparison)
+        harness.release(*self._fresh_pair)
+        assert harness.record.profile
+        clock = "device" if times.on_gpu else "wall"
+        return Win(
+            candidate=node.id,
+            proposer=node.proposal.proposer,
+            idea=node.proposal.idea,
+            diff=make_diff(harness.root, {**self._files, **self._tests.baselines}),
+            device=harness.record.profile.device,
+            comparison=comparison,
+            verification=Verification(
+                tolerance=harness.oracle.describe(),
+                error=checked.error,
+                original_error=checked.original_error,
+                inputs_tried=tuple(checked.tried),
+                inputs_dropped=checked.dropped,
+                peak_bytes=peaks[0],
+                original_peak_bytes=peaks[1],
+                isolation=sandbox.DESCRIPTIONS[harness.job.isolation],
+                sanitizer=self._sanitizers_word,
+                timed_calls=timed_calls,
+                warnings=warnings,
+                left_out=(*self._tests.left_out, *others.left_out),
+            ),
+            against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
+            against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
+            kernels_after=self._tests.kernels,
+            old_samples_us=tuple(round(us, 3) for us in times.samples[yardstick][clock]),
+            new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
+            objective="energy" if self._is_tie else "speed",
+            energy=energy,
+            calls=(JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison), *others.calls),
+            tests=self._tests.pass_others(),
+        )
+
+    def _warnings(self, node: Node) -> tuple[str, ...]:
+        harness = self._harness
+        # For a large call they may not fit in memory, and a bare launch is made by code that is not run here.
+        # torch.compile alone keeps gradients and types, and would compile twice more to show it.
+        if harness.large or harness.record.is_launch or node.proposal.proposer == "fusion":
+            return ()
+        return tuple(other_calls.warnings(harness.original, self._checked_worker, harness.hidden.base))
+
+    def _wait_for_workers(self) -> None:
+        for worker in self._workers:
+            if worker.job.subject and self._harness.holds(worker):
+                worker.wait_until_ready()
+
+    def _time_once(self) -> None:
+        harness = self._harness
+        self._wait_for_workers()
+        arms = {"original": Arm(harness.original), "candidate": Arm(self._checked_worker)}
+        comparison = races.short(harness, arms).compare("original", "candidate")
+        if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + harness.settings.min_gain:
+            raise NotFaster(
+                f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
+            )
+
+    def _arms(self, against_compile: bool) -> dict[str, Arm]:
+        """Each has made a call, so that nothing compiles while the device is held for timing."""
+        harness = self._harness
+        original, candidate = self._fresh_pair
+        arms = {
+            "original": Arm(original),
+            "control": Arm(harness.original, is_checked=False),
+            "candidate": Arm(candidate),
+        }
+        if harness.has_reference:
+            arms["reference"] = Arm(harness.original, Request(function="reference"), is_checked=False)
+        if against_compile:
+            with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
+                harness.original.run(harness.hidden.base, Request(function="compiled"))
+                arms["compiled"] = Arm(harness.original, Request(function="compiled"), is_checked=False)
+        self._wait_for_workers()
+        with device_lock.exclusive(harness.record.device) if self._autotunes else contextlib.nullcontext():
+            for worker in (original, candidate):
+                worker.run(harness.hidden.base, Request())
+        return arms
+
+    def _time_again(self, arms: dict[str, Arm]) -> tuple[Times, str, int]:
+        """In new processes. A second copy of the original shows how much two processes differ on this machine.
+
+        Gives the times, the arm of whichever original was faster, and how many calls were checked.
+        """
+        harness = self._harness
+        times, timed_calls = races.full(harness, arms, TIMED_CALLS, TIMED_SECONDS)
+        noise = times.compare("original", "control")
+        needed = max(harness.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
+        yardstick = "original" if noise.speedup <= 1 else "control"
+        comparison = times.compare(yardstick, "candidate")
+        if comparison.low < 1 + needed:
+            reason = f"it is right, but in a fresh process it runs at {in_words(comparison)}"
+            if not self._may_tie:
+                raise NotFaster(f"{reason}, and a win needs {1 + needed:.2f}× at the low end", comparison.speedup)
+            if lack := doubt_about_tie(times, yardstick, "candidate"):
+                raise NotFaster(f"{reason}, and {lack}", comparison.speedup)
+            self._is_tie = True
+        rivals = {name: arms[name] for name in ("original", yardstick, "candidate")}
+        if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(harness, rivals)):
+            raise NotFaster(doubt, 1.0)
+        return times, yardstick, timed_calls
+
+    def _energy_beside(self, timed: Comparison) -> Energy | None:
+        """A speed-up stands whatever this finds. A tie stands only on a proven saving."""
+        if self._energy is None:
+            return None
+        tie = f"it is right and runs at {in_words(timed)} of the original's speed"
+        try:
+            energy = self._measure_energy(self._energy, timed)
+        except NotChecked as why:
+            if self._is_tie:
+                raise NotFaster(f"{tie}, but its energy was not measured: {why}", timed.speedup) from None
+            self.notes.append(f"its energy was not measured: {why}")
+            return None
+        if self._is_tie and (lack := doubt_about_saving(energy, self._harness.settings.min_gain)):
+            raise NotFaster(f"{tie}; {energy_in_words(energy)}; {lack}", timed.speedup)
+        return energy
+
+    def _measure_energy(self, terms: EnergyTerms, timed: Comparison) -> Energy:
+        harness = self._harness
+        inputs = harness.fresh()
+        # Writing an output buffer is fine. Updating a value in place would let it drift, and energy follows values.
+        written = harness.original.run(inputs, Request()).changed
+        if written and harness.original.run(inputs | written, Request()).changed:
+            raise NotChecked("each call changes its inputs further, so a loop would not repeat the same work")
+        harness.watch.environment.say(f"{harness.record.name}: measuring energy")
+        old, new = (
+            functools.partial(worker.looping, inputs, max(1, min(int(_BATCH_US / max(us, 1)), _LARGEST_BATCH)))
+            for worker, us in zip(self._fresh_pair, (timed.old_us, timed.new_us), strict=True)
+        )
+        with device_lock.exclusive(harness.record.device):
+            return dataclasses.replace(terms.meter.compare(old, new), predicted_saving=terms.predicted_saving)
+
+    @cached_property
+    def _sanitizers_word(self) -> str:
+        harness, worker = self._harness, self._sanitized
+        if worker is None:
+            why = "it is switched off" if not harness.settings.sanitizer else "it was not found"
+            return f"compute-sanitizer did not run: {why}" if harness.record.device.type == "cuda" else ""
+        self._wait_for_workers()  # or they would run while this process waits for the lock
+        with device_lock.steady(harness.record.device):
+            try:
+                failure = (worker if worker.loads else worker.load(self._files)).test_failure(
+                    TEST_TIMEOUTS * harness.job.timeout_s
+                )
+            except WorkerError as error:
+                failure = str(error)
+            output = worker.finish()
+        harness.release(worker)
+        if report := re.search(r"=+ (Invalid .*|.*[Mm]isaligned.*)\n=+\s+(at .*)", output):
+            raise Wrong(f"compute-sanitizer reports: {report[1]} {report[2]}")
+        if failure or "ERROR SUMMARY: 0 errors" not in output:
+            said = re.findall(r"========= (.*)", output)
+            return f"compute-sanitizer could not check it: {said[0] if said else failure}"
+        return "compute-sanitizer's memcheck found no error"

@@ -1,0 +1,358 @@
+"""Optimising one kernel: search within the budget, then verify the best that was found."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
+from pytest_kernelpro.check.gating import Check
+from pytest_kernelpro.check.kernel_call import KernelCall
+from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
+from pytest_kernelpro.model import Candidate, CandidateOutcome, Search, Win
+from pytest_kernelpro.optimise import floors, proposer_choice
+from pytest_kernelpro.optimise.callers import Callers
+from pytest_kernelpro.optimise.energy_choice import EnergyChoice
+from pytest_kernelpro.optimise.feedback import feedback_on
+from pytest_kernelpro.optimise.finalist import EnergyTerms, Finalist
+from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.optimise.problem import describe, identity
+from pytest_kernelpro.optimise.remote import cluster_for
+from pytest_kernelpro.optimise.run_budget import RunBudget
+from pytest_kernelpro.optimise.screening import Screener, patched_files, rejection
+from pytest_kernelpro.patch import read_diff
+from pytest_kernelpro.proposers.agent import Mailbox
+from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
+from pytest_kernelpro.proposers.tuner import Tuner
+from pytest_kernelpro.report import claims
+from pytest_kernelpro.report.files import slug
+from pytest_kernelpro.search import loop
+from pytest_kernelpro.search.journal import Journal
+from pytest_kernelpro.search.ledger import Ledger
+from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
+from pytest_kernelpro.wording import counted, exception_line
+from pytest_kernelpro.worker.warm_parent import warm_parent
+
+DEFAULT_SECONDS, SECONDS_WITH_A_MODEL = 60.0, 600.0
+MAX_FINALISTS = 3
+# A kernel at this share of its roofline has too little left to gain.
+NEAR_ROOFLINE = 0.9
+_PATIENCE = 8
+_REMEDY = (
+    "have a model rewrite it (ANTHROPIC_API_KEY, or `kernelpro ask`), or judge your own diff with --kernelpro-candidate"
+)
+
+
+def finalists(tree: Tree, energy_choice: EnergyChoice | None) -> Iterator[tuple[Node, bool]]:
+    """In the order of verification, each with whether it may win by energy alone. Those come after every speed-up."""
+
+    def faster() -> list[Node]:
+        return [node for node in tree.ranking() if node.evaluation.outcome == "faster"][:MAX_FINALISTS]
+
+    for fastest in faster()[:1]:
+        if energy_choice:
+            yield from (
+                (node, False)
+                for node in energy_choice.using_less_than(fastest)
+                if energy_choice.keeps_pace(node, fastest)
+            )
+    yield from ((node, False) for node in faster())
+    if energy_choice:
+        yield from ((node, True) for node in energy_choice.using_less_than(tree.root))
+
+
+class Optimiser:
+    def __init__(
+        self,
+        check: Check,
+        record: KernelCall,
+        run_budget: RunBudget,
+        share: tuple[float, float],
+        callers: Callers | None = None,
+    ) -> None:
+        self._callers = callers
+        self._check, self._record, self._run_budget, self._share = check, record, run_budget, share
+        self._settings, self._environment = check.watch.settings, check.watch.environment
+        assert record.profile
+        calls = [call for call in check.calls if call.name == record.name]
+        kernels = record.own_kernels(check.inspection.kernels) or check.inspection.kernels
+        rules, profile = self._environment.rules, record.profile
+        diagnoses, raw = feedback_on(
+            rules, kernels, calls, record.metrics(), profile.roofline, profile, energy=self._settings.energy
+        )
+        original = Evaluation("not-faster", "the original", 1.0, diagnoses, raw)
+        self._tree = Tree(original, greedy=self._settings.search == "greedy")
+        self._notes: list[str] = []
+        self._tokens = 0.0
+        self._win: Win | None = None
+        self._energy_choice: EnergyChoice | None = None
+        self._tuners: list[Tuner] = []
+
+    def run(self) -> tuple[Search, list[Candidate]]:
+        began = device_lock.clock()
+        try:
+            self._problem = describe(self._check, self._record)
+            if self._may_compile:
+                warm_parent().preload(COMPILER_MODULES)
+            with (
+                device_lock.shared(self._record.device),
+                Harness(self._check.test_id, self._check.watch, self._record, self._check.inspection) as harness,
+            ):
+                if self._settings.energy:
+                    self._take_up_energy(harness)
+                given = self._settings.candidate
+                summary = self._judge_given(harness, given) if given else self._search_with_journal(harness)
+                if self._win and harness.test_passes_on_zeros():
+                    loose = f"the test would pass if {self._record.name} returned zeros"
+                    self._notes.append(f"{loose}; tighten its assertion, or give the marker a reference=")
+        except KernelProError as error:
+            summary = f"not searched: {error}"
+        except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test
+            summary = f"the search failed: {exception_line(error)}"
+        if obstacle := warm_parent().obstacle:
+            self._notes.append(f"workers started slowly, as new processes, since {obstacle}")
+        self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
+        notes = tuple(dict.fromkeys(self._notes))
+        search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
+        return search, [self._candidate(node) for node in self._tree.nodes[1:]]
+
+    def _take_up_energy(self, harness: Harness) -> None:
+        try:
+            self._energy_choice = EnergyChoice(harness, self._problem.sources, self._tree, self._notes)
+        except NotChecked as why:
+            self._notes.append(f"energy was left out: {why}")
+        else:
+            self._problem = dataclasses.replace(self._problem, saves_energy=self._energy_choice.can_count)
+
+    def _candidate(self, node: Node) -> Candidate:
+        proposal, evaluation = node.proposal, node.evaluation
+        return Candidate(
+            id=node.id,
+            parent=node.parent.id if node.parent else 0,
+            kernel=self._record.name,
+            proposer=proposal.proposer,
+            idea=proposal.idea,
+            outcome=evaluation.outcome,
+            reason=evaluation.reason,
+            diff=proposal.diff,
+            at_s=round(node.at_s, 1),
+            speedup=evaluation.speedup,
+            verified=self._win is not None and self._win.candidate == node.id,
+        )
+
+    def _judge_given(self, harness: Harness, diff_file: str) -> str:
+        proposal = Proposal(
+            "given", f"the diff in {Path(diff_file).name}", read_diff(self._environment.cwd / diff_file)
+        )
+        node = self._tree.add(self._tree.root, proposal, Evaluation("invalid", "it was not judged"))
+        self._verify(harness, node, may_tie=True, may_gain_elsewhere=True)
+        if self._win and self._win.objective == "energy":
+            return f"the given candidate is {node.evaluation.reason}"
+        return f"the given candidate is {node.evaluation.outcome}: {node.evaluation.reason}"
+
+    def _search_with_journal(self, harness: Harness) -> str:
+        settings, folder = self._settings, self._environment.report_folder
+        stem = f"{slug(self._check.test_id, self._record.name)}-{identity(self._check, self._problem)}"
+        original = self._tree.root.evaluation
+        with Journal(folder / "journal" / f"{stem}.jsonl", self._tree) as journal:
+            if earlier := len(self._tree.nodes) - 1:
+                self._notes.append(f"resumed from its journal, which held {counted(earlier, 'candidate')}")
+            if settings.ask and any(launch.counters for launch in self._problem.profile.launches):
+                self._tree.root.evaluation = original
+                journal.amend(self._tree.root)  # so that later rounds can do without ncu
+            mailbox = Mailbox(folder / "prompts", stem, self._problem, self._tree, journal)
+            ending = ""
+            if settings.tell:
+                self._take_replies(harness, journal, mailbox)
+                self._verify_best(harness, journal)
+            elif not settings.ask:
+                ending = f"; the search stopped as {self._search_and_verify(harness, journal)}"
+            if settings.ask:
+                self._notes += [f"answer {path}" for path in mailbox.ask(settings.ask, settings.feedback)]
+            self._notes += mailbox.notes
+        found = f"{self._win.idea}: {claims.gain(self._win)}" if self._win else "no verified speed-up"
+        found = "screened only, so nothing was verified" if settings.screen_only else found
+        return f"{found}, from {counted(len(self._tree.nodes) - 1, 'candidate')}{ending}"
+
+    def _take_replies(self, harness: Harness, journal: Journal, mailbox: Mailbox) -> None:
+        screener = Screener(harness, self._problem.sources, self._tree, diagnose=True)
+        search = loop.SearchLoop(
+            self._tree, [], screener, loop.Budget(math.inf, 0), lambda node: self._on_node(journal, node)
+        )
+        for node, proposal in mailbox.replies():
+            search.add(node, proposal)
+        screener.close()
+
+    def _search_and_verify(self, harness: Harness, journal: Journal) -> str:
+        stopped = self._search(harness, journal)
+        self._verify_best(harness, journal)
+        is_settled = self._win and not floors.is_beaten(self._problem.profile, self._win)
+        if stopped == loop.AT_THE_ROOFLINE and not is_settled and not self._settings.screen_only:
+            stopped = self._search(harness, journal, after_a_refusal=True)
+            self._verify_best(harness, journal)
+        return stopped
+
+    def _search(self, harness: Harness, journal: Journal, *, after_a_refusal: bool = False) -> str:
+        settings = self._settings
+        ledger = Ledger(
+            "the kernel's",
+            settings.max_tokens,
+            math.inf if settings.max_dollars is None else settings.max_dollars,
+            settings.price or (0.0, 0.0),
+            self._run_budget.ledger,
+            journal.tokens_spent,
+            journal.dollars_spent,
+        )
+        with device_lock.idle():  # tracing takes seconds, and runs nothing
+            quick, obstacles = proposer_choice.built_in(self._problem, settings)
+        self._tuners = [proposer for proposer in quick if isinstance(proposer, Tuner)]
+        writers = proposer_choice.writers(self._problem, settings, ledger)
+        if not quick and not writers and len(self._tree.nodes) == 1:
+            raise NotChecked(f"{'; '.join(obstacles) or 'no proposer is switched on'}; {_REMEDY}")
+        self._notes += obstacles if quick else []
+        names = [proposer.name for proposer in (*writers, *quick)]
+        terms = repr((names, settings.budget, settings.max_candidates, settings.max_tokens, settings.max_dollars))
+        terms += "" if self._stops_early else " to the end"
+        if journal.finished_with == terms and not after_a_refusal:
+            return "it had been done before, and the kernel is unchanged"
+
+        def on_node(node: Node) -> None:
+            self._on_node(journal, node)
+            journal.spend(tokens=ledger.tokens, dollars=ledger.dollars)
+
+        screener = Screener(harness, self._problem.sources, self._tree, diagnose=bool(writers))
+        budget = self._budget(journal, bool(writers))
+        if after_a_refusal:
+            budget = dataclasses.replace(budget, good_enough=math.inf)
+        before = len(self._tree.nodes)
+        with (
+            device_lock.idle(),  # the screener takes the lock for each candidate
+            cluster_for(harness, self._problem.sources, self._notes, diagnose=bool(writers)) as pool,
+        ):
+            if settings.ray_address and not pool:
+                self._notes.append("no device of the cluster could be used, so the search ran here")
+            search = loop.SearchLoop(
+                self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock, pool=pool
+            )
+            try:
+                while journal.unjudged and search.seconds_left > 0 and len(self._tree.nodes) <= budget.candidates:
+                    search.add(*journal.unjudged.popitem()[1])
+                stopped = search.run()
+            finally:
+                for writer in writers:
+                    writer.model.stop()
+                screener.close()
+                self._spend(search.elapsed_s, len(self._tree.nodes) - before)
+        for parent, proposal in search.unjudged:
+            journal.postpone(parent, proposal)
+        # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
+        seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
+        journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)
+        if not search.was_hampered and not self._run_budget.is_limited:
+            journal.finish(terms)
+        self._notes += search.notes
+        self._tokens = ledger.tokens
+        return stopped
+
+    def _spend(self, seconds: float, candidates: int) -> None:
+        self._run_budget.seconds -= seconds
+        self._run_budget.candidates -= candidates
+        self._share = (self._share[0] - seconds, self._share[1] - candidates)
+
+    @property
+    def _stops_early(self) -> bool:
+        """At the roofline, or with no gain in speed lately, there may still be energy to save."""
+        return self._settings.stop_early and not self._problem.saves_energy
+
+    def _budget(self, journal: Journal, has_model: bool) -> loop.Budget:
+        profile, settings = self._problem.profile, self._settings
+        floor_us = profile.roofline.floor_us if profile.roofline else 0
+        good_enough = NEAR_ROOFLINE * profile.median_us / floor_us if floor_us else math.inf
+        default = SECONDS_WITH_A_MODEL if has_model else DEFAULT_SECONDS
+        seconds = (default if settings.budget is None else settings.budget) - journal.seconds_spent
+        candidates = min(settings.max_candidates, len(self._tree.nodes) - 1 + self._share[1])
+        if not self._stops_early:
+            return loop.Budget(min(seconds, self._share[0]), int(candidates))
+        # A floor that the kernel already beats is no floor: the call does less than its inputs suggest.
+        return loop.Budget(
+            min(seconds, self._share[0]), int(candidates), good_enough if good_enough > 1.1 else math.inf, _PATIENCE
+        )
+
+    def _on_node(self, journal: Journal, node: Node) -> None:
+        journal.add(node)
+        result = f"{node.speedup:.2f}×" if node.evaluation.works else node.evaluation.outcome
+        best = max(other.speedup for other in self._tree.nodes)
+        where = f"{self._record.name} #{node.id} at {node.at_s:.0f} s (best {best:.2f}×)"
+        self._environment.say(f"{where}: {result}, {node.proposal.idea}")
+
+    def _verify_best(self, harness: Harness, journal: Journal) -> None:
+        if self._settings.screen_only:
+            return
+        if self._energy_choice:
+            self._energy_choice.remember_in(journal)
+        earlier = self._win
+        for node, may_tie in finalists(self._tree, self._energy_choice):
+            if earlier and earlier.candidate == node.id:
+                return
+            self._verify_or_narrow(harness, journal, node, may_tie=may_tie)
+            if self._win is not earlier:
+                return
+
+    def _verify_or_narrow(self, harness: Harness, journal: Journal, node: Node, *, may_tie: bool) -> None:
+        """A patch that harms another call may do once its guard leaves that call to the old code."""
+        screened = dataclasses.replace(node.evaluation, fingerprint="")
+        self._environment.say(f"{self._record.name}: verifying #{node.id}")
+        is_vetoed = self._verify(harness, node, may_tie=may_tie)
+        journal.amend(node)
+        narrower = next(filter(None, (tuner.narrowed(node.proposal) for tuner in self._tuners if is_vetoed)), None)
+        if narrower and not any(other.proposal.diff == narrower.diff for other in self._tree.nodes):
+            journal.add(child := self._tree.add(node, narrower, screened, self._tree.nodes[-1].at_s))
+            self._verify_or_narrow(harness, journal, child, may_tie=may_tie)
+
+    def _verify(self, harness: Harness, node: Node, *, may_tie: bool = False, may_gain_elsewhere: bool = False) -> bool:
+        """Whether another call or test vetoed it."""
+        finalist = None
+        try:
+            files, energy_choice = (
+                patched_files(harness, node.proposal.diff, self._problem.sources),
+                self._energy_choice,
+            )
+            energy = (
+                EnergyTerms(energy_choice.meter, energy_choice.predicted_saving(node), may_tie)
+                if energy_choice
+                else None
+            )
+            finalist = Finalist(harness, files, energy, self._callers)
+            try:
+                self._win = finalist.verify(node, against_compile=self._is_worth_compiling(node))
+            except NotFaster as error:
+                is_level = error.speedup > 1 / (1 + self._settings.slowdown_threshold) and not finalist.is_vetoed
+                if not (may_gain_elsewhere and is_level and (other := finalist.call_that_gains())):
+                    raise
+                return self._verify(other, node)
+            self._notes += finalist.notes
+            outcome: CandidateOutcome = "faster" if self._win.objective == "speed" else "not-faster"
+            verdict = Evaluation(outcome, f"verified at {claims.gain(self._win)}", self._win.comparison.speedup)
+        except NotFaster as error:
+            verdict = Evaluation("not-faster", str(error), error.speedup)
+        except KernelProError as error:
+            verdict = rejection(error)
+        node.evaluation = dataclasses.replace(
+            node.evaluation, outcome=verdict.outcome, reason=verdict.reason, speedup=verdict.speedup
+        )
+        return finalist is not None and finalist.is_vetoed
+
+    @property
+    def _may_compile(self) -> bool:
+        return self._times_compiler or (self._problem.is_plain_pytorch and not self._settings.candidate)
+
+    @property
+    def _times_compiler(self) -> bool:
+        """Whether to time torch.compile beside a finalist. On a CPU that costs half a minute, so only for a review."""
+        by_default = self._record.device.type == "cuda" or self._settings.pr
+        wanted = by_default if self._settings.against_compile is None else self._settings.against_compile
+        return wanted and self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
+
+    def _is_worth_compiling(self, node: Node) -> bool:
+        return self._times_compiler and (node.proposal.proposer != "fusion" or bool(node.proposal.state.get("step")))

@@ -1,0 +1,102 @@
+"""Describing a profiled call to the proposers."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+from pathlib import Path
+
+import torch
+
+from pytest_kernelpro import tools
+from pytest_kernelpro.check.gating import Check
+from pytest_kernelpro.check.kernel_call import KernelCall
+from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.patch import read_source
+from pytest_kernelpro.proposers.model_tools import header_folder
+from pytest_kernelpro.proposers.problem import Problem
+
+
+def source_names(check: Check, record: KernelCall) -> list[str]:
+    """The files that a patch may change, from the root."""
+    watch, project = check.watch, check.watch.environment.project
+    if watch.settings.sources:
+        paths = [watch.find_file(name) for name in watch.settings.sources]
+        if missing := [path for path in paths if not path.is_file() or not project.relative(path)]:
+            raise NotChecked(f"sources= names {missing[0]}, which is not a file under {project.root}")
+    else:
+        definition = [record.code.co_filename] if record.code and not record.is_launch else []
+        launches = [file for site in record.sites for file in (site.file, site.kernel_file)]
+        paths = [path for path in map(Path, definition + launches) if path.is_file()]
+    names = list(dict.fromkeys(filter(None, map(project.relative, paths))))
+    if not names:
+        raise NotChecked(f"{record.name} is not defined in a file under {project.root}; name its files with sources=")
+    return names
+
+
+def describe(check: Check, record: KernelCall) -> Problem:
+    environment, project = check.watch.environment, check.watch.environment.project
+    assert record.profile
+
+    def from_root(path: str) -> str:
+        return project.relative(path) or path
+
+    return Problem(
+        root=project.root,
+        name=record.name,
+        sources={name: read_source(project.root / name) for name in source_names(check, record)},
+        definition=(from_root(record.code.co_filename), record.code.co_firstlineno) if record.code else None,
+        inputs=tuple(_described(name, value) for name, value in record.inputs.items()),
+        arch=environment.arch_of(record.device),
+        profile=record.profile,
+        sites=tuple(
+            dataclasses.replace(s, file=from_root(s.file), kernel_file=from_root(s.kernel_file)) for s in record.sites
+        ),
+        is_plain_pytorch=all(kernel.origin == "library" for kernel in check.inspection.kernels)
+        and not record.is_launch,
+        sizes_vary=not record.is_launch,
+        multiprocessors=torch.cuda.get_device_properties(record.device).multi_processor_count
+        if record.device.type == "cuda"
+        else 0,
+        language=check.watch.settings.language,
+        toolchain=_toolchain(record.device),
+        outline=record.call.outline,
+        findings=tuple(check.advice()),
+    )
+
+
+def _described(name: str, value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"{name} = {value!r}"
+    gradient = ", needs a gradient" if value.requires_grad else ""
+    return (
+        f"{name}: {value.dtype}, shape {tuple(value.shape)}, strides {value.stride()}, on {value.device.type}{gradient}"
+    )
+
+
+def _toolchain(device: torch.device) -> tuple[str, ...]:
+    found = [f"torch {torch.__version__}", *(name for name in ("cc", "c++", "ninja") if tools.find(name))]
+    if device.type == "cpu":
+        return (*found, f"a CPU with {torch.backends.cpu.get_cpu_capability()} and {torch.get_num_threads()} threads")
+    found += [f"triton {package.version}" for package in importlib.metadata.distributions(name="triton")][:1]
+    found += (
+        ["nvcc (a library loaded with ctypes builds in seconds; one with PyTorch's headers takes a minute)"]
+        if tools.find("nvcc")
+        else []
+    )
+    return (
+        *found,
+        *(["CuTe's headers, in the package cutlass_library under source/include"] if header_folder() else []),
+    )
+
+
+def identity(check: Check, problem: Problem) -> str:
+    """Changes whenever what was learnt about the kernel may no longer hold."""
+    settings = check.watch.settings
+    parts = (
+        {name: text.replace("\r\n", "\n") for name, text in problem.sources.items()},
+        problem.inputs,
+        problem.arch,
+        [kernel.reading.traits for kernel in check.inspection.kernels],
+        (settings.rtol, settings.atol, settings.precision, settings.feedback, settings.search),
+    )
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:8]

@@ -1,0 +1,179 @@
+"""The cheap judgement that every candidate gets, in a worker that stays warm from one to the next."""
+
+import ast
+import dataclasses
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from pytest_kernelpro import device_lock
+from pytest_kernelpro.errors import (
+    KernelProError,
+    KernelRaised,
+    OutOfTime,
+    PatchError,
+    WorkerError,
+    WorkerTimeout,
+    Wrong,
+)
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, Kernel
+from pytest_kernelpro.optimise import races
+from pytest_kernelpro.optimise.feedback import feedback_on
+from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.patch import apply_diff, read_source
+from pytest_kernelpro.proposers.source_edits import parse
+from pytest_kernelpro.report import claims
+from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
+from pytest_kernelpro.verify.race import Arm
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.times import Times
+from pytest_kernelpro.worker.client import Worker
+
+_ROUNDS, _SECONDS = 16, 0.5
+_LARGE_GAIN = 1.2
+_FULL_BELOW_BYTES = 256 << 20
+
+
+class SameCode(KernelProError):
+    """The patch changes only comments or layout."""
+
+
+def likely_gain(race: Callable[[], Times], min_gain: float) -> tuple[Comparison, bool]:
+    """With whether it is worth verifying. Among so few pairs one stall hides a gain, so an unclear one races twice."""
+    times = race()
+    comparison = times.compare("original", "candidate")
+    if comparison.speedup > 1 + min_gain and not _is_likely(comparison):
+        times.extend(race())
+        comparison = times.compare("original", "candidate")
+    return comparison, comparison.speedup > 1 + min_gain and _is_likely(comparison)
+
+
+def _is_likely(comparison: Comparison) -> bool:
+    """A busy machine gives a wide interval. A large gain goes on anyway, and the verifier decides."""
+    return comparison.low > 1 or comparison.speedup > _LARGE_GAIN
+
+
+def _disk_is_full() -> bool:
+    return shutil.disk_usage(tempfile.gettempdir()).free < _FULL_BELOW_BYTES
+
+
+def rejection(error: KernelProError) -> Evaluation:
+    """What an error in judging a candidate says about it."""
+    if isinstance(error, WorkerError) and os.strerror(errno.ENOSPC) in str(error) and _disk_is_full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())  # or the journal would blame it
+    if isinstance(error, OutOfTime):
+        return Evaluation("invalid", f"it {error}", is_cut_short=True)
+    outcomes: list[tuple[type, CandidateOutcome]] = [
+        (Wrong, "wrong"),
+        (WorkerTimeout, "timeout"),
+        (WorkerError, "crashed"),
+        (SameCode, "not-faster"),
+    ]
+    outcome: CandidateOutcome = next((outcome for kind, outcome in outcomes if isinstance(error, kind)), "invalid")
+    return Evaluation(outcome, f"it {error}" if isinstance(error, WorkerError) else str(error))
+
+
+def patched_files(harness: Harness, diff: str, sources: Collection[str]) -> dict[str, str]:
+    """Raises PatchError or SameCode for a diff that is not worth running."""
+    files = apply_diff(harness.root, diff)
+    if outside := sorted(files.keys() - set(sources)):
+        raise PatchError(
+            f"it changes {outside[0]}, and may change only {', '.join(sources)}; see the marker's sources="
+        )
+    if all(_same_code(name, read_source(harness.root / name), text) for name, text in files.items()):
+        raise SameCode("it changes only comments or layout, so it is the same code")
+    return files
+
+
+def _same_code(name: str, old: str, new: str) -> bool:
+    if not name.endswith(".py"):
+        return old == new
+    try:
+        return ast.dump(parse(old)) == ast.dump(parse(new))
+    except (SyntaxError, ValueError) as error:
+        raise PatchError(f"{name} is not valid Python: {error}") from None
+
+
+def in_words(comparison: Comparison) -> str:
+    return claims.interval(comparison)
+
+
+class Screener:
+    """With `diagnose`, each working candidate's machine code is read too, for the next prompt."""
+
+    def __init__(self, harness: Harness, sources: Collection[str], tree: Tree, *, diagnose: bool) -> None:
+        self._harness, self._sources, self._tree, self._diagnose = harness, sources, tree, diagnose
+        self._worker: Worker | None = None
+
+    def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation:
+        with device_lock.shared(self._harness.record.device):
+            return self._evaluate(proposal, device_lock.clock() + seconds_left)
+
+    def _evaluate(self, proposal: Proposal, deadline: float) -> Evaluation:
+        harness = self._harness
+        try:
+            files = patched_files(harness, proposal.diff, self._sources)
+        except KernelProError as error:
+            return rejection(error)
+        worker = self.warm_up()
+        try:
+            with worker.time_limit(deadline - device_lock.clock()):
+                return self._screen_warm_or_afresh(worker, files)
+        except KernelProError as error:
+            # Whatever it did to its process must not be held against the next candidate.
+            if isinstance(error, Wrong):
+                worker.discard_process()
+            return rejection(error)
+
+    def warm_up(self) -> Worker:
+        """Raises NotChecked if the original gives nothing to judge candidates by."""
+        harness = self._harness
+        self._worker = self._worker or harness.worker("candidates", job=dataclasses.replace(harness.job, traces=True))
+        harness.set_up()
+        return self._worker
+
+    def _screen_warm_or_afresh(self, worker: Worker, files: Mapping[str, str]) -> Evaluation:
+        worker.load(files)
+        try:
+            worker.wait_until_ready()
+        except KernelRaised:
+            if worker.loads == 1:
+                raise
+            worker.discard_process()  # some modules cannot be imported twice, such as those that register operators
+            worker.load(files)
+        return self._screen(worker)
+
+    def _screen(self, worker: Worker) -> Evaluation:
+        harness = self._harness
+        harness.judge.screen(worker)
+        trace = worker.run(harness.hidden.base, Request(trace="read" if self._diagnose else "fingerprint")).trace
+        if twin := self._tree.compiled_alike(trace["fingerprint"]):
+            return dataclasses.replace(
+                twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
+            )
+        arms = {"original": Arm(harness.original), "candidate": Arm(worker)}
+        comparison, is_faster = likely_gain(
+            lambda: races.alone(harness, arms, _ROUNDS, _SECONDS), harness.settings.min_gain
+        )
+        diagnoses, raw = self._feedback(trace, comparison) if self._diagnose else ((), "")
+        reason = f"{in_words(comparison)} in screening"
+        return Evaluation(
+            "faster" if is_faster else "not-faster", reason, comparison.speedup, diagnoses, raw, trace["fingerprint"]
+        )
+
+    def _feedback(self, trace: dict[str, Any], comparison: Comparison) -> tuple[tuple[str, ...], str]:
+        record = self._harness.record
+        return feedback_on(
+            self._harness.watch.environment.rules,
+            [from_json(Kernel, kernel) for kernel in trace["kernels"]],
+            [from_json(CallLaunches, call) for call in trace["calls"]],
+            record.metrics() | {"time_us": comparison.new_us, "operator_bytes": trace["operator_bytes"]},
+            record.profile.roofline if record.profile else None,
+        )
+
+    def close(self) -> None:
+        self._harness.release(self._worker)

@@ -1,1 +1,0 @@
-"""The two flows: check one test, and optimise one kernel."""

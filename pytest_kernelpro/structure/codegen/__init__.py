@@ -1,0 +1,1 @@
+"""What the patterns share in writing a kernel and its launcher."""

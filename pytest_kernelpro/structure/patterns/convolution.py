@@ -1,0 +1,224 @@
+"""Kernels over (samples, channels, pixels): convolutions as matrix products, and windows on single channels."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pytest_kernelpro.structure.codegen.body import Body
+from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
+from pytest_kernelpro.structure.codegen.launcher import launch_parts
+from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
+from pytest_kernelpro.structure.graph import example, may_use_tensor_cores, shape_of
+from pytest_kernelpro.structure.patterns.sliding import Sliding, sliding_of
+from pytest_kernelpro.structure.python_text import Names
+
+# On recent GPUs, about this many TF32 operations take as long as moving one byte.
+FLOPS_PER_BYTE = 100
+_MOST_REDUCED_CHANNELS = 256
+_LEAST_CHANNELS = 8
+_MOST_WINDOW_TAPS = 512
+_LETTERS = [
+    f"{stem}{letter}"
+    for letter in "zyx"
+    for stem in ("place_", "in_", "out_", "tap_", "first_", "count_", "phase_", "from_", "at_")
+]
+
+
+class _SlidingKernel(Fused):
+    reserved = (
+        *_LETTERS,
+        *("sample", "samples", "channel", "channels", "pixel", "pixels", "place", "total", "block", "device", "grid"),
+        *(
+            "inside",
+            "source",
+            "corner",
+            "tap",
+            "depth",
+            "step",
+            "group",
+            "packed",
+            "filters",
+            "count",
+            "plane",
+            "tiles",
+            "column",
+            "offsets",
+            "length",
+            "walked",
+            "start",
+        ),
+    )
+
+    def __init__(self, anchor: Node, sliding: Sliding) -> None:
+        super().__init__(shape_of(anchor))
+        self.anchor, self.sliding = anchor, sliding
+        self._rank = len(self.sizes)
+        self.join(anchor, self.whole)
+
+    @property
+    def whole(self) -> Frame:
+        return tuple(range(self._rank))
+
+    def runs(self) -> list[tuple[int, ...]]:
+        return [self.whole[2:]]
+
+    def may_reduce(self, dims: tuple[int, ...]) -> bool:
+        return False
+
+    def _parts(self, names: Names, body: Body) -> dict[str, Any]:
+        sliding = self.sliding
+        letters = [direction.letter for direction in sliding.directions]
+        sizes = [
+            "samples",
+            "channels",
+            *(f"out_{letter}" for letter in letters),
+            *(f"in_{letter}" for letter in letters),
+        ]
+        parts = launch_parts(body, dict(enumerate(sizes)), constant=("channel",))
+        # What was 1 in the trace has no index in the kernel.
+        parts["guards"] += [f"{sizes[dim]} == 1" for dim, size in enumerate(self.sizes) if size == 1]
+        transposed = sliding.kind == "conv_transpose"
+        return parts | {
+            "directions": sliding.directions,
+            "taps": sliding.taps,
+            "weight": sliding.weight and names.of(sliding.weight),
+            "bias": sliding.bias and names.of(sliding.bias),
+            "window": ", ".join(str(direction.taps) for direction in sliding.directions),
+            "output_sizes": [d.output_size(f"in_{d.letter}", transposed=transposed) for d in sliding.directions],
+            "padded": transposed or any(direction.padding for direction in sliding.directions),
+        }
+
+
+class Convolution(_SlidingKernel):
+    """The input is packed with its channels last. The result is written as PyTorch lays it out, epilogue and all."""
+
+    @classmethod
+    def around(cls, node: Node) -> Region | None:
+        sliding = sliding_of(node)
+        is_dense = sliding and not sliding.is_per_channel and shape_of(node)[1] >= _LEAST_CHANNELS * sliding.groups
+        return cls(node, sliding) if sliding and is_dense and may_use_tensor_cores(node, "conv") else None
+
+    def may_reduce(self, dims: tuple[int, ...]) -> bool:
+        return dims == (1,) and self.sliding.groups == 1 and self.sizes[1] * self._interleaved <= _MOST_REDUCED_CHANNELS
+
+    @property
+    def _interleaved(self) -> int:
+        """How many neighbouring outputs of a transposed convolution one row of a tile holds, to write them together."""
+        stride = self.sliding.directions[-1].stride
+        return stride if self.sliding.kind == "conv_transpose" and stride in (2, 4) else 1
+
+    def cost(self) -> float:
+        assert self.sliding.weight
+        walked = self.sliding.source if self.sliding.kind == "conv_transpose" else self.anchor
+        flops = 2 * math.prod(shape_of(self.sliding.weight)) * math.prod(shape_of(walked)) // shape_of(walked)[1]
+        return super().cost() + 2 * size_in_bytes(self.sliding.source) + flops / FLOPS_PER_BYTE
+
+    def configs(self) -> list[Config]:
+        channels = max(16, power_of_two(self.sizes[1] // self.sliding.groups))
+        channels = channels if self.reduced else min(channels, 128 // self._interleaved)
+        deep = 128 // int(example(self.anchor).element_size())
+        tiles = [(128, deep, 4, 3), (128, deep // 2, 4, 4), (128, deep, 8, 3), (64, deep, 4, 3), (256, deep // 2, 8, 4)]
+        # A short product gains more from a second block on each multiprocessor than from long steps.
+        if self.sliding.taps * shape_of(self.sliding.source)[1] <= 8 * deep * self.sliding.groups:
+            tiles[:2] = tiles[1::-1]
+        return [
+            {"pixels": pixels, "channels": channels, "depth": depth, "warps": warps, "stages": stages}
+            for pixels, depth, warps, stages in tiles
+            if pixels * channels * self._interleaved <= 128 * 32 * warps
+        ]
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        common = self.common(name, names)
+        axes = [
+            Axis("sample", (0,), "sample"),
+            Axis("channel", (1,), "channel", "is_channel"),
+            Axis("pixel", self.whole[2:], "pixel", "is_pixel"),
+        ]
+        body = Body(self, axes, names, "CHANNELS", "is_channel", tile_axis=0)
+        body.given(self.anchor, "total")
+        body.compute_and_store()
+        return render(
+            "convolution",
+            **common,
+            **self._parts(names, body),
+            tile=config,
+            body=body.take_lines(),
+            x=names.of(self.sliding.source),
+            groups=self.sliding.groups,
+            transposed=self.sliding.kind == "conv_transpose",
+            is_float32=example(self.anchor).dtype == torch.float32,
+            holds_all_channels=bool(self.reduced),
+            interleaved=self._interleaved,
+        )
+
+
+class ChannelWindow(_SlidingKernel):
+    """Depthwise convolutions and poolings. Elementwise operators before them are computed as each tap is read."""
+
+    def __init__(self, anchor: Node, sliding: Sliding) -> None:
+        super().__init__(anchor, sliding)
+        self.sizes += shape_of(sliding.source)[2:]
+        self._source_frame = (0, 1, *range(self._rank, len(self.sizes)))
+
+    @classmethod
+    def around(cls, node: Node) -> Region | None:
+        sliding = sliding_of(node)
+        return cls(node, sliding) if sliding and sliding.is_per_channel and sliding.taps <= _MOST_WINDOW_TAPS else None
+
+    def runs(self) -> list[tuple[int, ...]]:
+        return [self.whole[2:], self._source_frame[2:]]
+
+    def operands_of(self, node: Node) -> Iterator[tuple[Node, Frame]]:
+        return iter([(self.sliding.source, self._source_frame)]) if node is self.anchor else super().operands_of(node)
+
+    def configs(self) -> list[Config]:
+        along = self.sliding.directions[-1]
+        # Wide loads pay only where every tap is aligned. Otherwise a warp should read one stretch of a row.
+        wide = [(1024, 8, True)] if (along.taps, along.stride, along.padding) == (1, 1, 0) else []
+        narrow = [(1024, 8, False), (512, 4, False), (256, 2, False)]
+        ordered = (*wide, *(narrow if along.stride == 1 and self.sliding.taps <= 16 else narrow[::-1]))
+        return [{"block": block, "per_thread": per_thread, "wide": is_wide} for block, per_thread, is_wide in ordered]
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        common = self.common(name, names)
+        axes = [
+            Axis("sample", (0,), "sample"),
+            Axis("channel", (1,), "channel"),
+            Axis("pixel", self.whole[2:], "pixel", "is_pixel"),
+            Axis("source", self._source_frame[2:], "source", "inside"),
+        ]
+        body = Body(self, axes, names)
+        with body.scope():
+            tapped = body.value(self.sliding.source, self._source_frame)
+        prologue = body.take_lines()
+        body.given(self.anchor, "total")
+        body.compute_and_store()
+        return render(
+            "window",
+            **common,
+            **self._parts(names, body),
+            **config,
+            prologue=prologue,
+            tapped=tapped,
+            body=body.take_lines(),
+            x=names.of(self._whole_inputs()[0]),
+            kind=self.sliding.kind,
+            groups=self.sliding.groups,
+            counts_padding=self.sliding.counts_padding,
+        )
+
+    def grow_backward(self, may_join: MayJoin) -> bool:
+        """The launcher reads the input's sizes from a tensor, so one of that shape has to stay outside."""
+        members, frames = set(self.members), dict(self.frames)
+        if super().grow_backward(may_join):
+            if self._whole_inputs():
+                return True
+            self.members, self.frames = members, frames
+        return False
+
+    def _whole_inputs(self) -> list[Node]:
+        shape = shape_of(self.sliding.source)
+        return [node for node, frame in self.loaded() if frame == self._source_frame and shape_of(node) == shape]

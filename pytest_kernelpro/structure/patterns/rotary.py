@@ -1,0 +1,155 @@
+"""A rotary embedding, `x * cos + cat(-high, low) * sin`, of the queries and the keys in one launch."""
+
+import itertools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from pytest_kernelpro.structure.codegen.fused import power_of_two, size_in_bytes
+from pytest_kernelpro.structure.codegen.launcher import as_tuple
+from pytest_kernelpro.structure.codegen.pointwise import FLOATS, is_pointwise
+from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
+from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
+from pytest_kernelpro.structure.patterns.rows import RESIDENT, halves_of
+from pytest_kernelpro.structure.python_text import Names
+
+_RANK = 4
+_MOST_TENSORS = 2
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """What is done to one tensor."""
+
+    x: Node
+    halves: tuple[Node, Node]
+    tables: tuple[Node, Node]
+    # The dimension along which the tables do not vary.
+    heads: int
+    members: tuple[Node, ...]
+
+    @property
+    def result(self) -> Node:
+        return self.members[-1]
+
+    @property
+    def other_sizes(self) -> list[int]:
+        return [size for dim, size in enumerate(shape_of(self.x)) if dim != self.heads]
+
+
+def _orders(node: Any, name: str) -> list[tuple[Any, ...]]:
+    """The two tensors that this operator joins, either way round."""
+    is_plain = operator_of(node) == name and len(node.args) == 2 and not node.kwargs
+    return [node.args, node.args[::-1]] if is_plain and all(map(is_tensor, node.args)) else []
+
+
+def _is_end_of(part: Node, x: Node, which: int) -> bool:
+    """Whether it is the start (0) of the last dimension or what follows (1), given that both are half as long."""
+    source: Any = part.args[0] if part.target is operator.getitem else None
+    if operator_of(source) in ("chunk", "split"):
+        cut = bound(source, lambda input, *size, dim=0: (input, size[1] if len(size) > 1 else dim))
+        return bool(part.args[1] == which) and cut in ((x, -1), (x, _RANK - 1))
+    if source is not x or not isinstance(part.args[1], tuple):
+        return False
+    *before, last = part.args[1]
+    if before not in ([...], [slice(None)] * (_RANK - 1)) or not isinstance(last, slice) or last.step is not None:
+        return False
+    return last.stop is None if which else last.start in (None, 0)
+
+
+def _heads(x: Node, tables: tuple[Node, Node]) -> int | None:
+    if len(shape_of(x)) != _RANK or shape_of(tables[0]) != shape_of(tables[1]):
+        return None
+    sizes = (1,) * (_RANK - len(shape_of(tables[0]))) + shape_of(tables[0])
+    shared = [dim for dim in range(_RANK - 1) if sizes[dim] == 1 < shape_of(x)[dim]]
+    return shared[-1] if shared and sizes[-1] == shape_of(x)[-1] else None
+
+
+def _turn_at(result: Node) -> _Turn | None:
+    for straight, crossed in _orders(result, "add"):
+        for (x, cos), (swapped, sin) in itertools.product(_orders(straight, "mul"), _orders(crossed, "mul")):
+            parts: list[Any] = halves_of(swapped)
+            if not parts or operator_of(parts[0]) != "neg" or shape_of(x) != shape_of(result):
+                continue
+            halves, steps = (parts[1], parts[0].args[0]), (straight, parts[0], swapped, crossed)
+            is_own = all(_is_end_of(half, x, which) for which, half in enumerate(halves))
+            is_float = all(example(node).dtype in FLOATS for node in (x, cos, sin))
+            heads = _heads(x, (cos, sin))
+            if is_own and is_float and heads is not None and all(len(step.users) == 1 for step in steps):
+                return _Turn(x, halves, (cos, sin), heads, (*steps, result))
+    return None
+
+
+def _is_worth_it(turn: _Turn) -> bool:
+    """Next to other elementwise steps, a kernel for all of them saves more."""
+    fits = power_of_two(shape_of(turn.x)[turn.heads]) * power_of_two(shape_of(turn.x)[-1]) <= RESIDENT // _MOST_TENSORS
+    return fits and not any(map(is_pointwise, (turn.x, *turn.result.users)))
+
+
+class Rotary(Region):
+    reserved = ("half", "columns", "heads", "warps")
+
+    def __init__(self, turn: _Turn) -> None:
+        super().__init__(turn.members)
+        self._turns = [turn]
+
+    @classmethod
+    def around(cls, node: Node) -> Region | None:
+        turn = _turn_at(node)
+        return cls(turn) if turn and _is_worth_it(turn) else None
+
+    def grow(self, may_join: MayJoin) -> None:
+        first = self._turns[0]
+        for node in first.x.graph.nodes:
+            turn = _turn_at(node) if node not in self.members and len(self._turns) < _MOST_TENSORS else None
+            if turn is None or not _is_worth_it(turn) or turn.x is first.result or first.x is turn.result:
+                continue
+            is_alike = (turn.tables, turn.heads, turn.other_sizes) == (first.tables, first.heads, first.other_sizes)
+            if is_alike and may_join({*self.members, *turn.members}):
+                self._turns.append(turn)
+                self.members |= set(turn.members)
+
+    @property
+    def operators(self) -> list[str]:
+        return ["rotation"]
+
+    def cost(self) -> float:
+        return sum(size_in_bytes(turn.x) + size_in_bytes(turn.result) for turn in self._turns)
+
+    def configs(self) -> list[Config]:
+        return [{"per_thread": per_thread} for per_thread in (16, 32)]
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        common, first = self.common(name, names), self._turns[0]
+        lead, outer_dims = names.of(first.x), [dim for dim in range(_RANK - 1) if dim != first.heads]
+        axes = dict(sorted({first.heads: "head", outer_dims[0]: "outer", outer_dims[1]: "place", 3: "column"}.items()))
+        table_dims = list(axes)[-len(shape_of(first.tables[0])) :]
+        varying = [dim for dim, size in zip(table_dims, shape_of(first.tables[0]), strict=True) if size != 1]
+        table_shape = as_tuple([f"{lead}.shape[{dim}]" if dim in varying else "1" for dim in table_dims])
+        turns, guards = [], [f"{names.of(turn.x)}.dim() == {_RANK}" for turn in self._turns]
+        for turn in sorted(self._turns, key=lambda turn: turn.result):
+            x, given, wanted = names.of(turn.x), example(turn.x), example(turn.result)
+            sizes = as_tuple([f"{x if dim == first.heads else lead}.shape[{dim}]" for dim in axes])
+            guards += [f"{x}.shape == {sizes}"] if x != lead else []
+            guards += [" == ".join((*(f"2 * {names.of(half)}.shape[-1]" for half in turn.halves), f"{x}.shape[-1]"))]
+            guards += [f"0 < {x}.shape[{first.heads}] * {x}.shape[3] <= {RESIDENT // _MOST_TENSORS}"]
+            options = f", dtype={wanted.dtype}" if wanted.dtype != given.dtype else ""
+            if wanted.is_contiguous() and not given.is_contiguous():
+                options += ", memory_format=torch.contiguous_format"
+            turns.append({"x": x, "out": names.fresh(f"{x}_out"), "options": options})
+        guards += [f"{names.of(table)}.shape == {table_shape}" for table in first.tables]
+        return render(
+            "rotary",
+            **common,
+            **config,
+            guards=guards,
+            lead=lead,
+            turns=turns,
+            tables=list(map(names.of, first.tables)),
+            axes=list(axes.values()),
+            dims={axis: dim for dim, axis in axes.items()},
+            table_axes=[axes[dim] for dim in table_dims],
+            varying=[axes[dim] for dim in varying],
+        )

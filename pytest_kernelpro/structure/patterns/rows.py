@@ -1,0 +1,221 @@
+"""Elementwise operators and reductions over the same dimensions, in one pass over memory."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from pytest_kernelpro.structure.codegen import pointwise
+from pytest_kernelpro.structure.codegen.body import Body, StreamingBody
+from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
+from pytest_kernelpro.structure.codegen.launcher import launch_parts, product
+from pytest_kernelpro.structure.codegen.long_rows import LoopedBody, SplitBody
+from pytest_kernelpro.structure.codegen.reductions import reduction_of
+from pytest_kernelpro.structure.codegen.region import Config, Region, render
+from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
+from pytest_kernelpro.structure.python_text import Names
+
+# The most float32 values that one block keeps in its registers.
+RESIDENT = 32768
+# With fewer rows than this, a block for each long row would leave most of the GPU idle.
+_LEAST_LONG_ROWS = 128
+_MOST_CHUNKS = 96
+_LEAST_RUN = 32
+
+
+def halves_of(node: Node) -> list[Node]:
+    """The two equal halves that `cat` joins along the last dimension, as in a rotary embedding."""
+    found = bound(node, lambda tensors, dim=0: (tensors, dim)) if operator_of(node) == "cat" else None
+    if not found or not isinstance(found[0], tuple | list) or found[1] not in (-1, len(shape_of(node)) - 1):
+        return []
+    kinds = {(shape_of(half), example(half).dtype) for half in found[0]}
+    return list(found[0]) if len(found[0]) == 2 and len(kinds) == 1 and shape_of(found[0][0])[-1] > 1 else []
+
+
+class Rows(Fused):
+    reserved = (
+        *("row", "rows", "column", "width", "half", "inner", "outer", "place", "start", "chunk", "chunks", "device"),
+        *("block", "blocks", "partials", "counters", "columns", "warps", "grid", "ticket", "index"),
+    )
+
+    def __init__(self, anchor: Node) -> None:
+        reduction = reduction_of(anchor)
+        super().__init__(shape_of(reduction.source if reduction else anchor))
+        self._rank = len(self.sizes)
+        self.reduced = reduction.dims if reduction else ()
+        self.sizes.append(self.sizes[-1] // 2 if self.sizes else 0)  # the dimension of a `cat`'s halves
+        is_shorter = len(shape_of(anchor)) < self._rank
+        self.join(anchor, tuple(dim for dim in self.whole if not (is_shorter and dim in self.reduced)))
+
+    @classmethod
+    def around(cls, node: Node) -> Region | None:
+        reduction = reduction_of(node)
+        if not (reduction or pointwise.is_pointwise(node)) or not shape_of(node if not reduction else reduction.source):
+            return None
+        region = cls(node)
+        adjacent = not reduction or reduction.dims[-1] - reduction.dims[0] < len(reduction.dims)
+        useful = not reduction or (region._width > 1 and bool(region.configs()))
+        return region if adjacent and useful and region.agrees(node, region.frames[node]) else None
+
+    @property
+    def whole(self) -> Frame:
+        return tuple(range(self._rank))
+
+    @property
+    def _width(self) -> int:
+        return math.prod(self.sizes[dim] for dim in self._column_dims)
+
+    @property
+    def _inner_dims(self) -> tuple[int, ...]:
+        """Those after the reduced ones, if they hold more than one element."""
+        dims = tuple(range(self.reduced[-1] + 1, self._rank)) if self.reduced else ()
+        return dims if math.prod(self.sizes[dim] for dim in dims) > 1 else ()
+
+    @property
+    def _column_dims(self) -> tuple[int, ...]:
+        return self.reduced or self._merged(self.whole)[-1]
+
+    def runs(self) -> list[tuple[int, ...]]:
+        return [self.reduced, self._inner_dims]
+
+    def may_store(self, node: Node, frame: Frame) -> bool:
+        return is_tensor(node) and self.covers(node, frame)
+
+    def is_fusible(self, node: Node) -> bool:
+        return super().is_fusible(node) or (not self.reduced and self._joins_whole_rows(node))
+
+    def _joins_whole_rows(self, node: Node) -> bool:
+        return bool(halves_of(node)) and shape_of(node)[-1] == self.sizes[self._rank - 1]
+
+    def _frame_after(self, node: Node) -> Frame | None:
+        return None if halves_of(node) else super()._frame_after(node)
+
+    def reads(self, node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
+        if halves := halves_of(node):
+            return ((half, (*frame[:-1], self._rank)) for half in halves)
+        return super().reads(node, frame)
+
+    def expression(self, node: Node, value_of: Callable[[Node], str]) -> str:
+        if halves := halves_of(node):
+            return f"tl.where(column < half, {value_of(halves[0])}, {value_of(halves[1])})"
+        return super().expression(node, value_of)
+
+    @property
+    def _has_halves(self) -> bool:
+        return any(map(halves_of, self.members))
+
+    def _merged(self, dims: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Runs of dimensions that every tensor lets the kernel walk as one."""
+        tensors = [pair for pair in (*self.loaded(), *self.frames.items()) if is_tensor(pair[0])]
+
+        def stride(node: Node, frame: Frame, dim: int) -> int:
+            if dim not in self.spanned(node, frame):
+                return 0
+            return 1 if node in self.members else int(example(node).stride(frame.index(dim)))
+
+        def continues(left: int, right: int) -> bool:
+            for node, frame in tensors:
+                first, second = stride(node, frame, left), stride(node, frame, right)
+                if first != second * (1 if node in self.members else self.sizes[right]):
+                    return False
+            return not (self._has_halves and right == self._rank - 1)
+
+        kept = [dim for dim in dims if self.sizes[dim] != 1] or list(dims[-1:])
+        starts = [0, *(at + 1 for at, pair in enumerate(itertools.pairwise(kept)) if not continues(*pair)), len(kept)]
+        return [tuple(kept[start:end]) for start, end in itertools.pairwise(starts) if end > start]
+
+    def _in_memory_order(self, groups: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """As the largest input lies, which after a transpose is not the order of its dimensions."""
+        node, frame = max(self.loaded(), key=lambda pair: size_in_bytes(pair[0]))
+        strides = dict(zip(frame, example(node).stride(), strict=True))
+        return sorted(groups, key=lambda dims: -strides.get(dims[0], math.inf))
+
+    def configs(self) -> list[Config]:
+        width, inner = self._width, math.prod(self.sizes[dim] for dim in self._inner_dims)
+        rows = math.prod(self.sizes[: self._rank]) // max(width, 1)
+        if not self.reduced:
+            return [_config("tiles", tile, per_thread) for tile, per_thread in ((4096, 16), (1024, 8), (2048, 8))]
+        if self._inner_dims and power_of_two(width) * min(_LEAST_RUN, power_of_two(inner)) <= RESIDENT // 2:
+            tile = max(4096, _LEAST_RUN * power_of_two(width))
+            return [
+                _config("resident", each, per_thread) for each, per_thread in ((tile, 32), (2 * tile, 32), (tile, 16))
+            ]
+        if self._inner_dims:
+            return [
+                _config("looped", tile, 16, columns=columns) for tile, columns in ((2048, 16), (4096, 8), (1024, 32))
+            ]
+        looped = (
+            [_config("looped", tile, 16, columns=tile) for tile in (4096, 16384)] if rows >= _LEAST_LONG_ROWS else []
+        )
+        if width <= RESIDENT:
+            resident = [_config("resident", 2048, per_thread) for per_thread in (32, 16)]
+            return [*resident, resident[-1] | {"streaming": True}, *looped[: width > 8192]]
+        reads_twice = any(set(self.spanned(node, self.frames[node])) & set(self.reduced) for node in self.outputs)
+        tiles = [tile for tile in (4096, 8192, 16384, RESIDENT) if width <= _MOST_CHUNKS * tile][:2]
+        split = [_config("split", tile, per_thread) for tile in tiles for per_thread in (32, 64)]
+        return [*split, *looped] if reads_twice else [*looped, *split]
+
+    def _levels(self) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+        """The dimensions that are not columns: those taken apart into indices, and those that a tile's rows walk."""
+        outer = self._in_memory_order(self._merged(tuple(range(self._column_dims[0]))))
+        if self.reduced or len(outer) < 2 or self._width > RESIDENT // _LEAST_RUN:
+            return outer, self._inner_dims
+        # With short rows, dividing for each would cost more than moving it, so a block keeps to the last level.
+        fills_a_block = self._width * math.prod(self.sizes[dim] for dim in outer[-1]) >= RESIDENT // _LEAST_RUN
+        return (outer[:-1], outer[-1]) if fills_a_block else (outer, ())
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        common, (outer, inner) = self.common(name, names), self._levels()
+        form = "resident" if inner and not self.reduced else config["form"]
+        axes = [Axis("column", self._column_dims, "column", "in_row")]
+        axes += [Axis("inner", inner, "place", "is_row")] if inner else []
+        axes += [Axis("half", (self._rank,), "column % half", "in_row")] if self._has_halves else []
+        levels = [f"index{at}" for at in range(len(outer))] if len(outer) != 1 else ["outer" if inner else "row"]
+        mask = "" if inner or form == "split" else "is_row"
+        axes += [Axis(level, dims, level, mask) for level, dims in zip(levels, outer, strict=True)]
+        whole_rows = StreamingBody if config.get("streaming") else Body
+        body = {"looped": LoopedBody, "split": SplitBody}.get(form, whole_rows)(self, axes, names, "width", "in_row")
+        body.compute_and_store()
+        sizes, lead = self._sizes_from_operands(body)
+        parts = launch_parts(body, sizes)
+
+        def extent(*groups: tuple[int, ...]) -> str:
+            return product([sizes[dim] for dims in groups for dim in dims])
+
+        halves = [f"{sizes[self._rank - 1]} == 2 * {sizes[self._rank]}"] if self._has_halves else []
+        parts["guards"] = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"], *halves]
+        longest = {"resident": RESIDENT // (_LEAST_RUN if inner else 1), "split": _MOST_CHUNKS * config["tile"]}
+        return render(
+            "rows",
+            **common,
+            **parts,
+            **config | {"form": form},
+            body=body.take_lines(),
+            lead=next(iter(lead)),
+            width=extent(self._column_dims),
+            outer=extent(*outer),
+            inner=extent(inner) if inner else "",
+            half=sizes[self._rank] if self._has_halves else "",
+            levels=[extent(dims) for dims in outer] if len(outer) > 1 else [],
+            exchanges=getattr(body, "exchanges", 0),
+            longest=longest.get(form),
+        )
+
+    def _sizes_from_operands(self, body: Body) -> tuple[dict[int, str], dict[str, int]]:
+        """Python for each size, and the ranks of the tensors that it is read from."""
+        sizes = {dim: "1" for dim, size in enumerate(self.sizes) if size == 1}
+        lead: dict[str, int] = {}
+        tensors = [pair for pair in self.loaded() if is_tensor(pair[0])]
+        for node, frame in sorted(tensors, key=lambda pair: -math.prod(shape_of(pair[0]))):
+            for dim in self.spanned(node, frame):
+                if dim not in sizes or not lead:
+                    sizes[dim] = f"{body.names.of(node)}.shape[{frame.index(dim)}]"
+                    lead[body.names.of(node)] = len(frame)
+        if self._has_halves:
+            sizes.setdefault(self._rank - 1, f"2 * {sizes[self._rank]}")
+        return sizes, lead
+
+
+def _config(form: str, tile: int, per_thread: int, columns: int = 0) -> Config:
+    return {"form": form, "tile": tile, "per_thread": per_thread, "loop_columns": columns}

@@ -1,0 +1,1 @@
+"""From a call to a graph, with all that the graph assumes."""

@@ -1,0 +1,1 @@
+"""What code is compiled for, and how to read the result."""

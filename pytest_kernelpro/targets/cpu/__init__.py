@@ -1,0 +1,1 @@
+"""Machine code for x86-64 and AArch64."""

@@ -1,0 +1,1 @@
+"""NVIDIA's cards and their machine code."""
