@@ -3,6 +3,7 @@
 PYTEST_DONT_REWRITE: workers are forked with this package imported already, which pytest would warn of.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +11,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pytest_kernelpro import forwards
 
 sys.meta_path.insert(0, forwards.Finder())
+# Only --kernelpro-debug shows this log. It must not reach a test's `caplog`.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+logging.getLogger(__name__).propagate = False
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "region"]

@@ -6,6 +6,7 @@ A process holds one lock at a time, and lets go of it before it waits for anothe
 import contextlib
 import fcntl
 import functools
+import logging
 import os
 import tempfile
 import threading
@@ -20,6 +21,8 @@ from pytest_kernelpro.keys import SIGNS_VARIABLE, WORKER_VARIABLE
 
 if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTorch itself
     import torch
+
+_log = logging.getLogger(__name__)
 
 # How long a sharer may go on before it has to give way, so that a queue of timers cannot starve it.
 _TURN_S = 0.25
@@ -83,6 +86,7 @@ class _Holder:
 
     def __init__(self) -> None:
         self.locks: dict[str, _Lock] = {}
+        self.failures: dict[str, OSError] = {}
         self.claims: list[_Claim] = []
         self.held: tuple[str, int] | None = None
         self.held_since = self.waited_s = 0.0
@@ -106,7 +110,9 @@ class _Holder:
         if device not in self.locks:
             try:
                 self.locks[device] = _Lock(device)
-            except OSError:  # a full disk. Paired timing stays fair without the lock, and is only noisier
+            except OSError as error:  # a full disk. Paired timing stays fair without the lock, and is only noisier
+                _log.debug("going on with %s unlocked", device, exc_info=True)
+                self.failures[device] = error
                 return
         self.locks[device].take(mode)
         self.held, self.held_since = (device, mode), time.monotonic()
@@ -228,6 +234,14 @@ def is_in_the_way() -> bool:
     if held is None or held[1] != fcntl.LOCK_SH or time.monotonic() - _holder.held_since < _TURN_S:
         return False
     return _holder.locks[held[0]].is_awaited()
+
+
+def notes_on_unlocked() -> list[str]:
+    return [
+        f"{device} was used without its lock ({error}), so other runs may disturb times; "
+        "set KERNELPRO_LOCKS to a writable folder"
+        for device, error in _holder.failures.items()
+    ]
 
 
 def holds_a_gpu() -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 FORWARDS = {
     "capture.cupti": "capture.frontends.cupti",
     "capture.cupti_activity": "capture.frontends.cupti_activity",
-    "capture.gpus": "targets.nvidia.gpus",
+    "capture.gpus": "target",
     "capture.launch_frame": "capture.frontends.launch_frame",
     "capture.launch_site": "capture.frontends.launch_site",
     "capture.shortcuts": "capture.stand_in.skipped_work",
@@ -85,8 +85,13 @@ FORWARDS = {
     "report.plots:Axis": "report.plots:PlotAxis",
     "report.views:Row": "report.views:OverviewRow",
     "search.loop:Search": "search.loop:SearchLoop",
+    "settings:PRECISIONS": "setting_values:PRECISIONS",
+    "settings:TARGETS": "setting_values:TARGETS",
+    "settings:normalise_target": "setting_values:normalise_target",
+    "settings:spelt_as_target": "setting_values:spelt_as_target",
     "structure.codegen.reductions:Row": "structure.codegen.reductions:ReducibleRow",
     "structure.patterns.convolution:Window": "structure.patterns.convolution:ChannelWindow",
+    "worker.session:OVERRIDES": "worker.child_pytest:OVERRIDES",
 }
 # Methods and parameters of the modules that moved.
 RENAMED = {"rig": "harness", "thrift": "energy_choice", "allowance": "run_budget", "thriftier_than": "using_less_than"}

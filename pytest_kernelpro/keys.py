@@ -22,6 +22,8 @@ TRUSTED_CACHES_VARIABLE = "KERNELPRO_TRUSTED_CACHES"
 TUNE_AFRESH_VARIABLE = "KERNELPRO_TUNE_AFRESH"
 # For workers: the folder of their `device_lock.Signs`.
 SIGNS_VARIABLE = "KERNELPRO_SIGNS"
+# For workers: set if they should log to their output, which --kernelpro-debug keeps.
+DEBUG_VARIABLE = "KERNELPRO_DEBUG"
 # Variables and options that no worker gets.
 SECRET_NAME = re.compile(
     r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(^|_)PAT$|^(ANTHROPIC|AWS|AZURE|GOOGLE|GH|GITHUB|ACTIONS|PYTEST_XDIST)_",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from pytest_kernelpro.model import Value
+from pytest_kernelpro.target import Target
 
 # Traits are what the baseline stores: kinds of instruction, never counts. It leaves out those at these values.
 # An older baseline reads as the default of a trait that was added later, so no rule may block on `was` at that default.
@@ -119,7 +120,7 @@ _OPERAND_BITS = {"fp64": 64, "tf32": 32, "bf16": 16, "fp16": 16, "16-bit": 16, "
 
 
 def is_gpu(arch: str) -> bool:
-    return arch.startswith("sm_")
+    return Target(arch).is_gpu
 
 
 def default_traits(arch: str) -> dict[str, Value]:
@@ -142,7 +143,7 @@ def with_derived(traits: Mapping[str, Value], arch: str) -> dict[str, Value]:
         metrics |= {
             "newest_mma": max(generations, default=0),
             "oldest_mma": min(generations, default=0),
-            "available_mma": {9: 2, 10: 3, 11: 3}.get(int(arch.removeprefix("sm_")) // 10, 1),
+            "available_mma": Target(arch).mma_generation,
             "widest_operand_bits": max(bits, default=0),
             "narrowest_operand_bits": min(bits, default=0),
         }

@@ -11,6 +11,8 @@ CandidateOutcome = Literal["faster", "not-faster", "wrong", "crashed", "timeout"
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 EnergyVerdict = Literal["less", "more", "inconclusive"]
 Objective = Literal["speed", "energy"]
+# A search is complete when it has had all its candidates, or all that its proposers can give.
+Ending = Literal["complete", "at-the-roofline", "stalled", "out-of-time", "not-searched", "failed"]
 Bottleneck = Literal["compute-bound", "memory-bound", "latency-bound", "mixed"]
 SpanKind = Literal["launch", "copy", "transfer", "sync", "allocation"]
 
@@ -276,6 +278,11 @@ class Search:
     function: str = ""
     # The test that holds the function's search, if this one does not.
     led_by: str = ""
+    ending: Ending = "complete"
+    # The prompts that wait for a reply, or for a better one.
+    awaited: tuple[str, ...] = ()
+    # Those of the notes that say why a proposer gave no candidate.
+    troubles: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

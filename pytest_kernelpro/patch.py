@@ -1,6 +1,5 @@
 """Unified diffs: the one form in which a candidate is proposed, judged and shipped."""
 
-import codecs
 import difflib
 import itertools
 import os
@@ -8,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+
+import webencodings
 
 from pytest_kernelpro.errors import PatchError
 
@@ -30,17 +31,23 @@ def read_source(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
+def without_mark(source: str) -> str:
+    """For parsing or showing a source. Its byte-order mark stays in the file, since a patch must match every byte."""
+    return source.removeprefix(_BOM)
+
+
 def read_saved(path: Path, limit: int, errors: str) -> str:
-    """Also in UTF-16, as PowerShell's `> file` writes it. Of a text over the limit, enough to refuse it."""
+    """Of a text over the limit, enough to refuse it."""
     with path.open("rb") as file:
-        data = file.read(4 * limit + 4)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    return data.decode(errors=errors)
+        text: str = webencodings.decode(file.read(4 * limit + 4), "utf-8", errors)[0]
+    return text
 
 
 def read_diff(path: Path) -> str:
-    return read_saved(path, MAX_DIFF_BYTES, errors="surrogateescape")
+    try:
+        return read_saved(path, MAX_DIFF_BYTES, errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise PatchError(f"{path.name} cannot be read: {error}") from None
 
 
 def split_lines(text: str) -> list[str]:
@@ -110,7 +117,7 @@ def _unescape_octal(match: re.Match[str]) -> str:
 def _parse(diff: str) -> dict[str, list[_Hunk]]:
     if len(diff) > MAX_DIFF_BYTES:
         raise PatchError(f"the diff is larger than {MAX_DIFF_BYTES >> 20} MiB")
-    lines = split_lines(diff.removeprefix(_BOM))
+    lines = split_lines(without_mark(diff))
     files: dict[str, list[_Hunk]] = {}
     hunks: list[_Hunk] | None = None
     index = 0
@@ -166,11 +173,11 @@ def _parse_hunk(header: re.Match[str], lines: list[str], index: int) -> tuple[_H
 
 
 def _bare(line: str) -> str:
-    return line.rstrip("\r\n").removeprefix(_BOM)
+    return without_mark(line.rstrip("\r\n"))
 
 
 def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
-    lines = split_lines(source.removeprefix(_BOM))
+    lines = split_lines(without_mark(source))
     bare = list(map(_bare, lines))
     line_end = _line_end_of(source)
     result: list[str] = []
@@ -192,7 +199,7 @@ def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
                 result.append(lines[cursor])
             cursor += 1
     patched = "".join(result + lines[cursor:])
-    return _BOM + patched.removeprefix(_BOM) if source.startswith(_BOM) else patched
+    return _BOM + without_mark(patched) if source.startswith(_BOM) else patched
 
 
 def _nearest_first(wanted: int, first: int, last: int) -> Iterator[int]:

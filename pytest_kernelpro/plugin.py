@@ -6,31 +6,29 @@ from typing import Any
 
 import pytest
 
+from pytest_kernelpro import hookspec
 from pytest_kernelpro.keys import CALL_HANDLER, GATE_ONLY, OPTIONS_VARIABLE, WORKER_VARIABLE
+from pytest_kernelpro.settings import COMMAND_LINE
 
-# Each of these makes no sense without --kernelpro, and so implies it.
-_SWITCHES = ("", "_update", "_target", "_candidate", "_against", "_strict", "_pr", "_ask", "_tell")
+_SWITCHES = ("kernelpro", *(f"kernelpro_{name}" for name, flag in COMMAND_LINE.items() if flag.implies_kernelpro))
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspec)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("kernelpro", "kernel profiling, gating and optimisation").addoption
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     add("--kernelpro", **switch, help="profile, diagnose, check and gate marked kernels; search where optimize=True")
-    add("--kernelpro-update", **switch, help="record or accept the baseline in __kernelpro__/")
-    add("--kernelpro-target", action="append", metavar="ARCH", help="with no GPU, compile for this one, such as sm_90")
-    add("--kernelpro-budget", type=float, metavar="SECONDS", help="search time for each kernel; 0 turns the search off")
-    add("--kernelpro-candidate", metavar="FILE", help="judge this unified diff as the only candidate")
-    add("--kernelpro-against", metavar="REF", help="time this tree and that commit, and block a proven slowdown")
-    add("--kernelpro-strict", **switch, help="fail a marked test unless it was compared with its baseline in full")
-    add("--kernelpro-pr", **switch, help="open or update a pull request for each verified patch")
-    add("--kernelpro-ask", type=int, metavar="N", help="write N prompts a kernel, as `kernelpro ask` does")
-    add("--kernelpro-tell", **switch, help="judge the replies to those prompts, as `kernelpro tell` does")
-    add("--kernelpro-report", metavar="DIR", help="where the report goes (default: reports/kernelpro)")
+    for name, flag in COMMAND_LINE.items():
+        how = {"metavar": flag.metavar, **flag.argparse} if flag.metavar else switch
+        add(f"--kernelpro-{name}", help=flag.help, **how)
 
 
 def _start(config: pytest.Config, options: Any) -> None:
     worker = os.environ.get(WORKER_VARIABLE)
-    wanted = worker == GATE_ONLY if worker else any(getattr(options, f"kernelpro{name}", None) for name in _SWITCHES)
+    wanted = worker == GATE_ONLY if worker else any(getattr(options, name, None) for name in _SWITCHES)
     if wanted and not config.pluginmanager.has_plugin("kernelpro-controller"):
         from pytest_kernelpro.hooks.start import start
 

@@ -1,87 +1,142 @@
 """Settings from pyproject.toml, the command line and the marker. The marker beats a flag, and a flag the file."""
 
 import dataclasses
-import math
+import functools
 import os
 import re
-import shlex
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+from pytest_kernelpro import setting_values as read
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.wording import hyphenated, unknown_name
+from pytest_kernelpro.wording import unknown_name
 
-TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
+T = TypeVar("T")
+
 CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 MAX_FILE_BYTES = 4 << 20
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 BUILT_IN_PROPOSERS = ("tuner", "fusion", "structure", "fixes")
 PROPOSERS = (*BUILT_IN_PROPOSERS, "claude", "command")
+ASSUMPTIONS = ("finite", "no-grad", "same-dtype", "same-rank", "non-empty", "contiguous")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """How a setting is read, and where it may be given."""
+
+    reader: Callable[[object], object]
+    in_file: bool = False
+    in_marker: bool = False
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A setting's --kernelpro-NAME. With no `metavar` it is a switch."""
+
+    help: str
+    metavar: str = ""
+    argparse: Mapping[str, Any] = field(default_factory=dict)
+    implies_kernelpro: bool = True
+
+
+_file = functools.partial(Declared, in_file=True)
+_marker = functools.partial(Declared, in_marker=True)
+_anywhere = functools.partial(Declared, in_file=True, in_marker=True)
 
 
 @dataclass(frozen=True)
 class Settings:
     """Everything that applies to one test. docs/reference.md describes each field."""
 
-    target: tuple[str, ...] = ()
-    report: str = "reports/kernelpro"
-    update: bool = False
-    pr: bool = False
-    candidate: str | None = None
-    against: str | None = None
-    rules: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    model: str = "claude-opus-5-6"
-    provider: str = "anthropic"
-    effort: str = "high"
-    price: tuple[float, float] | None = None
-    command: tuple[str, ...] = ()
-    parallel_requests: int = 3
-    run_budget: float | None = None
-    run_max_candidates: int | None = None
-    run_max_tokens: int | None = None
-    run_max_dollars: float | None = None
-    ask: int = 0
-    tell: bool = False
-    isolation: str = "auto"
-    max_open_prs: int = 5
+    target: Annotated[
+        tuple[str, ...],
+        _file(read.targets),
+        Flag("with no GPU, compile for this one, such as sm_90", "ARCH", {"action": "append"}),
+    ] = ()
+    report: Annotated[
+        str,
+        _file(read.path),
+        Flag("where the report goes (default: reports/kernelpro)", "DIR", implies_kernelpro=False),
+    ] = "reports/kernelpro"
+    update: Annotated[bool, Declared(read.flag), Flag("record or accept the baseline in __kernelpro__/")] = False
+    pr: Annotated[bool, Declared(read.flag), Flag("open or update a pull request for each verified patch")] = False
+    candidate: Annotated[
+        str | None, Declared(read.path), Flag("judge this unified diff as the only candidate", "FILE")
+    ] = None
+    against: Annotated[
+        str | None, Declared(read.text), Flag("time this tree and that commit, and block a proven slowdown", "REF")
+    ] = None
+    rules: Annotated[tuple[str, ...], _file(read.texts)] = ()
+    ignore: Annotated[tuple[str, ...], _file(read.texts)] = ()
+    model: Annotated[str, _file(read.text)] = "claude-opus-5-6"
+    provider: Annotated[str, _file(read.one_of("provider", "anthropic", "bedrock", "vertex"))] = "anthropic"
+    effort: Annotated[str, _file(read.one_of("effort", "none", "low", "medium", "high", "xhigh", "max"))] = "high"
+    price: Annotated[tuple[float, float] | None, _file(read.price)] = None
+    command: Annotated[tuple[str, ...], _file(read.command)] = ()
+    parallel_requests: Annotated[int, _file(read.count)] = 3
+    run_budget: Annotated[float | None, _file(read.positive)] = None
+    run_max_candidates: Annotated[int | None, _file(read.count)] = None
+    run_max_tokens: Annotated[int | None, _file(read.count)] = None
+    run_max_dollars: Annotated[float | None, _file(read.positive)] = None
+    ask: Annotated[
+        int, Declared(read.count), Flag("write N prompts a kernel, as `kernelpro ask` does", "N", {"type": int})
+    ] = 0
+    tell: Annotated[bool, Declared(read.flag), Flag("judge the replies to those prompts, as `kernelpro tell` does")] = (
+        False
+    )
+    isolation: Annotated[str, _file(read.one_of("isolation", "auto", "bubblewrap", "process"))] = "auto"
+    max_open_prs: Annotated[int, _file(read.count)] = 5
 
-    strict: bool = False
-    budget: float | None = None
-    max_candidates: int = 40
-    max_tokens: int = 1_000_000
-    max_dollars: float | None = None
-    search: str = "tree"
-    feedback: str = "diagnoses"
-    language: str = "any"
-    candidate_timeout: float = 90.0
-    min_gain: float = 0.03
-    slowdown_threshold: float = 0.05
-    proposers: tuple[str, ...] = PROPOSERS
-    sanitizer: bool = True
-    rtol: float | None = None
-    atol: float | None = None
-    precision: str | None = None
-    waive: Mapping[str, str] = field(default_factory=dict)
+    strict: Annotated[
+        bool, _anywhere(read.flag), Flag("fail a marked test unless it was compared with its baseline in full")
+    ] = False
+    budget: Annotated[
+        float | None,
+        _anywhere(read.number),
+        Flag(
+            "search time for each kernel; 0 turns the search off", "SECONDS", {"type": float}, implies_kernelpro=False
+        ),
+    ] = None
+    max_candidates: Annotated[int, _anywhere(read.count)] = 40
+    max_tokens: Annotated[int, _anywhere(read.count)] = 1_000_000
+    max_dollars: Annotated[float | None, _anywhere(read.positive)] = None
+    search: Annotated[str, _anywhere(read.one_of("search", "tree", "greedy"))] = "tree"
+    feedback: Annotated[str, _anywhere(read.one_of("feedback", "diagnoses", "raw", "none"))] = "diagnoses"
+    language: Annotated[str, _anywhere(read.one_of("language", "any", "triton", "cuda", "cute", "cpp"))] = "any"
+    candidate_timeout: Annotated[float, _anywhere(read.positive)] = 90.0
+    min_gain: Annotated[float, _anywhere(read.fraction)] = 0.03
+    slowdown_threshold: Annotated[float, _anywhere(read.fraction)] = 0.05
+    proposers: Annotated[tuple[str, ...], _anywhere(read.some_of("proposer", *PROPOSERS))] = PROPOSERS
+    sanitizer: Annotated[bool, _anywhere(read.flag)] = True
+    rtol: Annotated[float | None, _anywhere(read.number)] = None
+    atol: Annotated[float | None, _anywhere(read.number)] = None
+    precision: Annotated[str | None, _anywhere(read.precision)] = None
+    waive: Annotated[Mapping[str, str], _anywhere(read.waivers)] = field(default_factory=dict)
 
-    kernels: tuple[str, ...] = ()
-    binaries: tuple[str, ...] = ()
-    sources: tuple[str, ...] = ()
-    expect: tuple[str, ...] = ()
-    reference: Callable[..., Any] | None = None
-    optimize: bool = False
+    kernels: Annotated[tuple[str, ...], _marker(read.texts)] = ()
+    binaries: Annotated[tuple[str, ...], _marker(read.texts)] = ()
+    sources: Annotated[tuple[str, ...], _marker(read.texts)] = ()
+    expect: Annotated[tuple[str, ...], _marker(read.expectations)] = ()
+    reference: Annotated[Callable[..., Any] | None, _marker(read.function)] = None
+    optimize: Annotated[bool, _marker(read.flag)] = False
 
-    select: tuple[str, ...] = ()
-    counters: bool = True
-    candidate_memory: float | None = None
-    ray_address: str | None = None
-    energy: bool = False
-    screen_only: bool = False
-    stop_early: bool = True
-    against_compile: bool | None = None
+    select: Annotated[tuple[str, ...], _file(read.texts)] = ()
+    counters: Annotated[bool, _anywhere(read.flag)] = True
+    candidate_memory: Annotated[float | None, _anywhere(read.positive)] = None
+    ray_address: Annotated[str | None, _file(read.ray_address)] = None
+    energy: Annotated[bool, _anywhere(read.flag)] = False
+    screen_only: Annotated[bool, _anywhere(read.flag)] = False
+    stop_early: Annotated[bool, _anywhere(read.flag)] = True
+    against_compile: Annotated[bool | None, _anywhere(read.flag)] = None
+    assume: Annotated[tuple[str, ...], _anywhere(read.some_of("assumption", *ASSUMPTIONS))] = ()
+    debug: Annotated[
+        str | None,
+        Declared(read.path),
+        Flag("log every step, child process and caught exception", "FILE", implies_kernelpro=False),
+    ] = None
 
     @property
     def uses_claude(self) -> bool:
@@ -93,179 +148,17 @@ class Settings:
         return "command" in self.proposers and bool(self.command)
 
 
-def spelt_as_target(text: str) -> str:
-    """`sm_90` from any of `SM_90`, `sm90`, `sm_90a`, `90` and `9.0`. Other text only loses its capitals."""
-    match = re.fullmatch(r"(?:sm[_-]?)?(\d+)\.?(\d)[af]?", text.strip().lower())
-    return f"sm_{match[1]}{match[2]}" if match else text.lower()
-
-
-def normalise_target(text: str) -> str:
-    target = spelt_as_target(text)
-    if not target.startswith("sm"):  # the name that is nearest to a card's would be another card's
-        raise ValueError(f"unknown target '{text}'; give its architecture, such as sm_90. Valid: {', '.join(TARGETS)}")
-    if target not in TARGETS:
-        raise ValueError(unknown_name("target", text, TARGETS))
-    return target
-
-
-def _expected(kind: str, value: object) -> ValueError:
-    return ValueError(f"expected {kind}, not {repr(value)[:80]}")
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise _expected("true or false", value)
-    return value
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise _expected("a non-empty string", value)
-    return str(value)
-
-
-def _path(value: object) -> str:
-    """A shell leaves the ~ of --flag=~/folder as it is."""
-    return os.path.expanduser(_text(value))  # noqa: PTH111  Path.expanduser raises for an unknown user
-
-
-def _texts(value: object) -> tuple[str, ...]:
-    return tuple(map(_text, value)) if isinstance(value, list | tuple | set | frozenset) else (_text(value),)
-
-
-def _number(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise _expected("a number, 0 or more", value)
-    return float(value)
-
-
-def _positive(value: object) -> float:
-    if not _number(value):
-        raise _expected("a number above 0", value)
-    return _number(value)
-
-
-def _count(value: object) -> int:
-    if _positive(value) % 1:
-        raise _expected("a whole number", value)
-    return int(_number(value))
-
-
-def _fraction(value: object) -> float:
-    if _number(value) >= 1:
-        raise _expected("a fraction below 1, such as 0.05 for 5%", value)
-    return _number(value)
-
-
-def _choice(kind: str, valid: tuple[str, ...], value: object) -> str:
-    if _text(value).lower() not in valid:
-        raise ValueError(unknown_name(kind, _text(value), valid))
-    return _text(value).lower()
-
-
-def _precision(value: object) -> str:
-    name = str(value).lower().removeprefix("torch.")
-    return _choice("precision", PRECISIONS, {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}.get(name, name))
-
-
-def _targets(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(dict.fromkeys(normalise_target(part) for item in items for part in str(item).split(",")))
-
-
-def _price(value: object) -> tuple[float, float]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise _expected("[input, output], in dollars for a million tokens", value)
-    return _positive(value[0]), _positive(value[1])
-
-
-def _ray_address(value: object) -> str:
-    match = re.fullmatch(r"auto|(?:ray://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", _text(value).strip())
-    if not match or int(match[1] or 0) > 65535:
-        raise _expected('"auto", "host:port" or "ray://host:port"', value)
-    return match[0]
-
-
-def _callable(value: object) -> object:
-    if not callable(value):
-        raise _expected("a callable", value)
-    return value
-
-
-def _waivers(value: object) -> dict[str, str]:
-    if not isinstance(value, Mapping) or not all(isinstance(why, str) and why.strip() for why in value.values()):
-        raise _expected('a reason for each rule, such as {"KP104": "the spill is cheaper than a smaller tile"}', value)
-    return {_text(rule): why for rule, why in value.items()}
-
-
-def _expectations(value: object) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        value = [_text(name) if _flag(wanted) else f"no-{name}" for name, wanted in value.items()]
-    return tuple(map(hyphenated, _texts(value)))
+def _annotations(kind: type[T]) -> dict[str, T]:
+    marks = {name: hint.__metadata__ for name, hint in Settings.__annotations__.items()}
+    return {name: mark for name, each in marks.items() for mark in each if isinstance(mark, kind)}
 
 
 Readers = dict[str, Callable[[object], object]]
-_SHARED: Readers = {
-    "strict": _flag,
-    "budget": _number,
-    "max_candidates": _count,
-    "max_tokens": _count,
-    "max_dollars": _positive,
-    "search": lambda value: _choice("search", ("tree", "greedy"), value),
-    "feedback": lambda value: _choice("feedback", ("diagnoses", "raw", "none"), value),
-    "language": lambda value: _choice("language", ("any", "triton", "cuda", "cute", "cpp"), value),
-    "candidate_timeout": _positive,
-    "candidate_memory": _positive,
-    "min_gain": _fraction,
-    "slowdown_threshold": _fraction,
-    "proposers": lambda value: tuple(_choice("proposer", PROPOSERS, name) for name in _texts(value)),
-    "sanitizer": _flag,
-    "counters": _flag,
-    "energy": _flag,
-    "screen_only": _flag,
-    "stop_early": _flag,
-    "against_compile": _flag,
-    "rtol": _number,
-    "atol": _number,
-    "precision": _precision,
-    "waive": _waivers,
-}
-FILE_SETTINGS: Readers = _SHARED | {
-    "target": _targets,
-    "report": _path,
-    "rules": _texts,
-    "ignore": _texts,
-    "select": _texts,
-    "model": _text,
-    "provider": lambda value: _choice("provider", ("anthropic", "bedrock", "vertex"), value),
-    "effort": lambda value: _choice("effort", ("none", "low", "medium", "high", "xhigh", "max"), value),
-    "price": _price,
-    "command": lambda value: tuple(shlex.split(_text(value))) if isinstance(value, str) else _texts(value),
-    "parallel_requests": _count,
-    "run_budget": _positive,
-    "run_max_candidates": _count,
-    "run_max_tokens": _count,
-    "run_max_dollars": _positive,
-    "max_open_prs": _count,
-    "ray_address": _ray_address,
-    "isolation": lambda value: _choice("isolation", ("auto", "bubblewrap", "process"), value),
-}
-FLAGS: Readers = FILE_SETTINGS | {
-    "update": _flag,
-    "pr": _flag,
-    "ask": _count,
-    "tell": _flag,
-    "candidate": _path,
-    "against": _text,
-}
-MARKER_OPTIONS: Readers = _SHARED | {
-    "kernels": _texts,
-    "binaries": _texts,
-    "sources": _texts,
-    "expect": _expectations,
-    "reference": _callable,
-    "optimize": _flag,
-}
+_DECLARED = _annotations(Declared)
+COMMAND_LINE = _annotations(Flag)
+FILE_SETTINGS: Readers = {name: each.reader for name, each in _DECLARED.items() if each.in_file}
+FLAGS: Readers = FILE_SETTINGS | {name: _DECLARED[name].reader for name in COMMAND_LINE}
+MARKER_OPTIONS: Readers = {name: each.reader for name, each in _DECLARED.items() if each.in_marker}
 
 
 def _why_unknown(kind: str, written: str, readers: Readers) -> str:

@@ -69,7 +69,8 @@ class Searches:
         for path in asked:
             path.write_text("a prompt")
         found = tuple(Candidate(1, 0, "f", "agent", "", "faster", "", "", speedup=each) for each in replies)
-        search = Search("f", "its time was spent", notes=tuple(f"answer {path}" for path in asked))
+        awaited = tuple(path.name.removesuffix(".prompt.md") for path in asked)
+        search = Search("f", "its time was spent", ending="out-of-time", awaited=awaited)
         document = {"format": 1, "targets": [], "tests": [TestResult("t", "new", searches=(search,), candidates=found)]}
         (folder.parent / "results.json").write_text(json.dumps(document, default=vars))
         return 0

@@ -18,8 +18,6 @@ from pytest_kernelpro.storage import locked
 from pytest_kernelpro.wording import counted
 
 _PROMPT, _REPLY = ".prompt.md", ".reply.md"
-# How a search's summary ends when it has had its whole budget, or all that its proposers can give.
-_FAIR_ENDS = (" candidates", "no more ideas", "the kernel is unchanged")
 
 
 @dataclass
@@ -128,15 +126,10 @@ class Ablation:
         if not result.searches:
             return dataclasses.replace(trial, note="; ".join(result.reasons) or "it was not searched", failed=True)
         search, found = result.searches[0], result.candidates
-        if search.summary.startswith(("not searched", "the search failed")):
+        if search.ending in ("not-searched", "failed"):
             return dataclasses.replace(trial, note=search.summary, failed=True)
-        asked = [Path(note).name.removesuffix(_PROMPT) for note in search.notes if note.startswith("answer ")]
-        unusable = [note for note in search.notes if note.endswith("mend it and tell again")]
-        # In the last round nothing is asked, so a reply that could not be read shows only in its note.
-        waiting = dict.fromkeys([*(note.partition(_REPLY)[0] for note in unusable), *asked])
-        troubles = [note for note in search.notes if note.startswith(("claude", "command:"))]
         is_short = len(found) < self.budget and not self.per_round
-        cut_off = is_short and (bool(troubles) or not search.summary.endswith(_FAIR_ENDS))
+        cut_off = is_short and (bool(search.troubles) or search.ending != "complete")
         return dataclasses.replace(
             trial,
             budget=self.budget,
@@ -144,8 +137,8 @@ class Ablation:
             speedups=tuple((each.speedup or 1.0) if each.outcome == "faster" else 1.0 for each in found),
             working=sum(each.outcome in ("faster", "not-faster") for each in found),
             verified_speedup=search.win.comparison.speedup if search.win and search.win.objective == "speed" else 1.0,
-            waiting=tuple(waiting),
+            waiting=search.awaited,
             had_counters=trial.had_counters or any(each.counters for one in result.profiles for each in one.launches),
-            note="; ".join(unusable or troubles or ([search.summary.rpartition("; ")[2]] if is_short else [])),
+            note="; ".join(search.troubles or ([search.summary] if is_short else [])),
             failed=cut_off,
         )

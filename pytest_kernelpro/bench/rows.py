@@ -58,7 +58,7 @@ def with_result(row: Row, result: TestResult) -> Row:
         note = "; ".join(
             (search.summary, *(f"one was rejected: {reason[:200]}" for reason in itertools.islice(faults, 1)))
         )
-        return dataclasses.replace(row, note=note, failed=search.summary.startswith("the search failed"))
+        return dataclasses.replace(row, note=note, failed=search.ending == "failed")
     row = dataclasses.replace(
         row,
         found_by=win.proposer,

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import logging
 import re
 import runpy
 import warnings
@@ -18,6 +19,7 @@ from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.verify.judge import LARGE_INPUT_BYTES
 
+_log = logging.getLogger(__name__)
 TEST_FILE = "test_task.py"
 _NAMES = ("Model", "get_inputs", "get_init_inputs")
 # The judge and the workers hold this many copies of a call's tensors between them, and each process has a context.
@@ -116,6 +118,7 @@ def look_ahead(task: Task) -> Outlook:
             with torch_adapter.operator_mode(weigh):
                 result, work = count_work(lambda: model(*inputs))
     except Exception:  # the real run reports what is wrong with it
+        _log.debug("sizing a task failed", exc_info=True)
         return Outlook(float("inf"), has_products=False)
     given = _bytes_in((inputs, list(model.parameters())))  # type: ignore[attr-defined]
     on_the_way = _COPIES_ON_THE_WAY * max(made) if given <= LARGE_INPUT_BYTES else max(made)

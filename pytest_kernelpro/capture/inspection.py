@@ -13,6 +13,7 @@ from pytest_kernelpro.capture.recorder import Sighting
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.metrics import default_traits, is_gpu
 from pytest_kernelpro.model import Evidence, Kernel, Reading
+from pytest_kernelpro.target import Target
 from pytest_kernelpro.targets import elf, names, reader
 from pytest_kernelpro.targets.nvidia import ptx
 
@@ -109,7 +110,7 @@ class Inspector:
             found.unread.add("*")
             return []
         # Newest last, as the driver prefers the closest architecture.
-        cubins = sorted((row for row in cubins if row[2]), key=lambda row: int(row[0].removeprefix("sm_")))
+        cubins = sorted((row for row in cubins if row[2]), key=lambda row: Target(row[0]).number)
         available = list(dict.fromkeys(arch for arch, _, _ in cubins))
         sightings = {}
         for arch in self._arches or available:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,8 @@ from pytest_kernelpro.targets.nvidia import sass
 from pytest_kernelpro.targets.reader import disassemble_cubin
 from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker.recount import WantedCall, count_calls
+
+_log = logging.getLogger(__name__)
 
 # The kernels' names go on one command line, and a hang loses a whole batch.
 _BATCH = 64
@@ -79,6 +82,7 @@ class Counting:
             try:
                 self._count(batch)
             except Exception as error:  # advice must never end a run
+                _log.debug("reading counters failed", exc_info=True)
                 reason = str(error) if isinstance(error, NotChecked) else f"reading them raised {exception_line(error)}"
                 for call in (*batch, *waiting):  # what failed or hung once would do so again
                     call.complete(dataclasses.replace(call.profile, why_no_counters=reason))

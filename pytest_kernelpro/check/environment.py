@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable
 from pathlib import Path
 
+import pluggy
 import torch
 
 from pytest_kernelpro.capture import torch_adapter
@@ -28,6 +29,7 @@ class Environment:
         self.project, self.cwd, self.ini_file = Project(root), cwd.resolve(), ini_file and ini_file.resolve()
         self.settings, self.rules = settings, rules
         self.say: Callable[[str], None] = lambda _: None
+        self.hook: pluggy.HookRelay | None = None
         self.stand_in: StandInGpu | None = None
         self.tracer: cupti.DriverTracer | None = None
         self.tracer_problem = ""

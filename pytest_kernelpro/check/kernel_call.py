@@ -1,6 +1,7 @@
 """One call or launch that is profiled, and may be searched."""
 
 import dataclasses
+import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from pytest_kernelpro.measure.work import Work, count_work, looks_elementwise, m
 from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
 from pytest_kernelpro.wording import exception_line
 
+_log = logging.getLogger(__name__)
 _PROFILE_SECONDS = 0.1
 NOT_YET_READ = "the run ended before they were read"
 
@@ -78,6 +80,7 @@ class KernelCall:
         try:
             yield
         except Exception as error:
+            _log.debug("an aid failed", exc_info=True)
             self.notes.append(f"{self.name} has no {name}: measuring it raised {exception_line(error, 200)}")
 
     def count(self, on_operator: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """Watching one test: what stands behind the `kernelpro` fixture and `region()`."""
 
+import logging
 import os
 import random
 from collections import Counter
@@ -29,6 +30,8 @@ from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.verify.reference import ReferenceCheck, results_of
 from pytest_kernelpro.verify.tolerance import Policy
 from pytest_kernelpro.wording import exception_line
+
+_log = logging.getLogger(__name__)
 
 # A test that calls in a loop has each call checked, but only this many distinct ones profiled.
 MAX_PROFILES = 8
@@ -217,6 +220,7 @@ class Watch:
                 with record.aid("timeline"):
                     record.trace(self.environment.tracer, changed)
         except Exception as error:  # the test's own call went well, so this must not fail it
+            _log.debug("profiling a call failed", exc_info=True)
             self.recorder.gaps.append(
                 f"{record.name} was not profiled: called again on copies, it raised {exception_line(error)}"
             )

@@ -22,6 +22,7 @@ from pytest_kernelpro.errors import EvaluatorLost, KernelProError, NotChecked
 from pytest_kernelpro.search.tree import Evaluation, Proposal
 from pytest_kernelpro.wording import counted, exception_line
 
+_log = logging.getLogger(__name__)
 _CONNECT_S, _CLOSE_S = 10.0, 5.0
 # A candidate that was on this many screeners when they were lost is taken for the cause.
 _ATTEMPTS = 2
@@ -38,6 +39,7 @@ def connected(address: str) -> Iterator[None]:
             socket.create_connection((place.hostname, place.port or 0), _CONNECT_S).close()
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds
+        _log.debug("reaching the cluster failed", exc_info=True)
         raise NotChecked(f"the Ray cluster at {address} cannot be reached: {exception_line(error)}") from None
     try:
         yield
@@ -89,6 +91,7 @@ class Cluster:
             self._result(answer, None)
             self._set(screener, "free")
         except Exception as error:  # on a thread, where nothing else would report it
+            _log.debug("a screener did not start", exc_info=True)
             self._lose(screener, "is not used", error)
 
     def _set(self, screener: _Slot, state: Literal["free", "lost"]) -> None:

@@ -10,8 +10,8 @@ from typing import Any, get_args
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.metrics import CALL_TRAITS, default_traits
 from pytest_kernelpro.model import CallLaunches, Kernel, Origin, Value
-from pytest_kernelpro.settings import spelt_as_target
 from pytest_kernelpro.storage import locked, remove_drafts, write_atomically
+from pytest_kernelpro.target import Target
 
 FORMAT = 1
 FOLDER = "__kernelpro__"
@@ -97,7 +97,9 @@ def _parse(data: bytes) -> Baseline:
     return {
         test: {
             arch: _parse_entry(_typed(entry, dict, f"{test} > {arch}"), arch, f"{test} > {arch}")
-            for arch, entry in ((spelt_as_target(name), entry) for name, entry in _typed(entries, dict, test).items())
+            for arch, entry in (
+                (Target.as_typed(name).name, entry) for name, entry in _typed(entries, dict, test).items()
+            )
         }
         for test, entries in _typed(top.get("tests"), dict, "tests").items()
     }
@@ -135,7 +137,7 @@ def _parse_form(data: Any, arch: str, place: str) -> Form:
 
 
 def _parse_entry(data: dict[str, Any], arch: str, place: str) -> Entry:
-    if not re.fullmatch(r"sm_\d{2,3}|x86_64|aarch64", arch):
+    if Target(arch).vendor is None:
         raise ValueError(f"at '{place}': expected an architecture such as sm_90 or x86_64")
     if unknown := sorted(data.keys() - {"kernels", "calls", "toolchain"}):
         raise ValueError(f"at '{place}': unknown key '{unknown[0]}'")

@@ -118,6 +118,8 @@ class Controller:
         results = [self._results[name] for name in sorted(self._results)]
         results = files.write_report(folder, results, settings.target, self._config.rootpath)
         self._results = {result.id: result for result in results}
+        for result in results:
+            self._config.hook.pytest_kernelpro_result(result=result)
         self._lines.append(f"report: {self._shown(folder / 'index.html')}")
         if settings.candidate and not any(result.candidates for result in results):
             self._lines.append(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import shutil
 import sys
 import time
@@ -40,6 +41,7 @@ from pytest_kernelpro.worker.warm_parent import warm_parent
 if TYPE_CHECKING:
     from pytest_kernelpro.check.counting import Counting
 
+_log = logging.getLogger(__name__)
 _SETTINGS = pytest.StashKey[Settings]()
 
 
@@ -84,6 +86,7 @@ class ItemHooks:
         """Counters come first, so that a search starts from them."""
         worker, others = self._meet_other_workers()
         if self._counted:
+            _log.debug("reading counters")
             self._end_line()
             self._counting.run()
         if self._searches.are_waiting:
@@ -119,6 +122,7 @@ class ItemHooks:
 
     def _say(self, line: str) -> None:
         """On a terminal one line that changes; in a log, a line each."""
+        _log.debug("%s", line)
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         text = as_log_text("".join(filter(str.isprintable, f"kernelpro: {line}")))
         if reporter and sys.stdout.isatty():
@@ -188,6 +192,7 @@ class ItemHooks:
         if _SETTINGS not in item.stash:
             with self._skipping_gpu_work():
                 return (yield)
+        _log.debug("watching %s", item.nodeid)
         watch = Watch(self._environment, item.stash[_SETTINGS], item.path, time_launches=wants_times(self._config))
         self._config.stash[CALL_HANDLER] = watch.call
         try:
@@ -252,6 +257,7 @@ class ItemHooks:
             result = with_verdict(result, settings, self._environment.rules)
         if check and check.is_done and self._may_search:
             result = self._count_and_search(result, check, time.monotonic() - self._test_began)
+        _log.debug("%s is %s; blocked by %s; %s", result.id, result.outcome, result.blocked_by, result.reasons)
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
@@ -266,6 +272,7 @@ class ItemHooks:
         try:
             return result_of(check, lambda: self._other_commit)
         except Exception as error:  # a fault of the plugin's must neither end the whole run nor pass as a check
+            _log.debug("checking a test failed", exc_info=True)
             where = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"kernelpro itself failed at {Path(where.filename).name}:{where.lineno}: {exception_line(error)}"
             check.entries.clear()
@@ -308,5 +315,6 @@ class ItemHooks:
             with watch.watching():
                 item.runtest()
         except (Exception, pytest.fail.Exception):  # it cannot run twice, so the first count stands
+            _log.debug("a test cannot run twice", exc_info=True)
             return None
         return watch.recorder.calls()

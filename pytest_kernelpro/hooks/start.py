@@ -11,11 +11,10 @@ from pytest_kernelpro import settings as configuration
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.heavy_import import without_collections
+from pytest_kernelpro.hooks import debug_log
 from pytest_kernelpro.hooks.controller import Controller
 from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
 from pytest_kernelpro.settings import Settings
-
-_FLAGS = ("update", "target", "budget", "candidate", "against", "strict", "report", "pr", "ask", "tell")
 
 
 def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
@@ -26,6 +25,8 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
             settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
         else:
             settings = _with_flags(settings, options, cwd)
+        if settings.debug:
+            config.add_cleanup(debug_log.start(cwd / settings.debug))
         rules = Rulebook([root / folder for folder in settings.rules], settings.ignore, settings.select)
         _check_references(settings, rules, root, cwd)
     except ConfigError as error:
@@ -44,13 +45,14 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
         from pytest_kernelpro.hooks.runner import ItemHooks
 
     environment = Environment(root, cwd, config.inipath, settings, rules)
+    environment.hook = config.hook
     config.add_cleanup(environment.pause_tracing)
     config.pluginmanager.register(ItemHooks(config, environment, may_search=not gate_only), "kernelpro-runner")
     config.pluginmanager.register(Controller(config, settings), "kernelpro-controller")
 
 
 def _with_flags(settings: Settings, options: Any, cwd: Path) -> Settings:
-    flags = {name: getattr(options, f"kernelpro_{name}", None) for name in _FLAGS}
+    flags = {name: getattr(options, f"kernelpro_{name}", None) for name in configuration.COMMAND_LINE}
     settings = configuration.with_flags(settings, flags)
     # As typed, it is from where the user stands; the setting is from the root.
     return dataclasses.replace(settings, report=str(cwd / settings.report)) if flags["report"] else settings

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED, Rulebook
 from pytest_kernelpro.errors import NotChecked
@@ -13,6 +14,7 @@ from pytest_kernelpro.settings import Settings
 
 def result_of(check: Check, other_commit: Callable[[], Path]) -> TestResult:
     result = check.run()
+    result = dataclasses.replace(result, notes=(*result.notes, *device_lock.notes_on_unlocked()))
     return _with_other_commit(result, check, other_commit) if check.watch.settings.against else result
 
 

@@ -12,6 +12,7 @@ import torch
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.measure.clock import sample_times, time_us
 from pytest_kernelpro.model import Bottleneck, Roofline
+from pytest_kernelpro.target import Target
 
 # Below this, starting a kernel or an operator takes longer than its work.
 _LATENCY_US = {"cuda": 8.0, "cpu": 10.0}
@@ -21,7 +22,10 @@ _MATMUL_SIZE = {"cuda": 4096, "cpu": 512}
 
 def arch_name(device: torch.device) -> str:
     """Such as sm_90 or x86_64."""
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else platform.machine()
+    if device.type != "cuda":
+        return platform.machine()
+    major, minor = torch.cuda.get_device_capability(device)
+    return Target.nvidia(10 * major + minor).name
 
 
 def device_name(device: torch.device) -> str:

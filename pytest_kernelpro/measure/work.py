@@ -1,5 +1,6 @@
 """The work that a call does, counted from the PyTorch operators that it runs."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.tensors import is_plain, leaves, without_broadcast
 from pytest_kernelpro.wording import exception_line
 
+_log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -39,6 +41,7 @@ def count_work(run: Callable[[], T], on_operator: Callable[[], None] = lambda: N
             try:
                 work.matrix_flops += torch_adapter.matrix_flops(operator, args, kwargs, result)
             except Exception as error:
+                _log.debug("counting FLOPs failed", exc_info=True)
                 work.uncounted = f"counting the FLOPs of {work.operators[-1]} raised {exception_line(error, 120)}"
             on_operator()
         return result

@@ -4,6 +4,7 @@ It runs the test as the sender did, and where a search would begin it screens th
 """
 
 import dataclasses
+import logging
 import os
 import socket
 import sys
@@ -26,14 +27,16 @@ from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
 from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.channel import Channel, Message
-from pytest_kernelpro.worker.session import OVERRIDES
+from pytest_kernelpro.worker.child_pytest import ChildPytest, failure_of
+
+_log = logging.getLogger(__name__)
 
 
 def _on_this_machine(storage: Any, place: str) -> Any:
     return storage if place == "cpu" else storage.cuda()
 
 
-class _NodeScreening:
+class _NodeScreening(ChildPytest):
     __name__ = "kernelpro-screener"  # pytest's name for this plugin
 
     def __init__(self, channel: Channel) -> None:
@@ -42,24 +45,16 @@ class _NodeScreening:
 
     def run(self) -> NoReturn:
         task, root = self._task, Path(self._task["root"])
-        self._node_id = f"{root}/{task['test_id']}"
-        arguments = [self._node_id, f"--rootdir={root}", "-q", "--kernelpro", "--kernelpro-budget=1"]
-        arguments += ["-c", str(root / task["ini_file"])] if task["ini_file"] else []
+        arguments = ["--kernelpro", "--kernelpro-budget=1"]
         arguments += [f"--kernelpro-target={task['compile_for']}"] if task.get("compile_for") else []
         Searches.taken_over_by = self._serve
-        pytest.main(arguments, plugins=[self])
+        self.run_pytest(root, task["ini_file"], [task["test_id"]], arguments)
         self._end({"failure": self._failure})
 
     def _end(self, reply: Message) -> NoReturn:
         """At once, so that this pytest writes and publishes nothing."""
         self._channel.send(reply)
         os._exit(0)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update({name: value for name, value in OVERRIDES.items() if name in config.option})
-        config.args[:] = [self._node_id]
-        return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         item.add_marker(pytest.mark.kernelpro(counters=False), append=False)  # the sender has read them
@@ -74,8 +69,7 @@ class _NodeScreening:
 
     def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         if not report.passed:
-            errors = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
-            self._end({"failure": f"the test does not pass there: {(errors or [report.longreprtext])[-1][-300:]}"})
+            self._end({"failure": f"the test does not pass there: {failure_of(report)[-300:]}"})
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.pytest_collectreport(report)
@@ -97,6 +91,7 @@ class _NodeScreening:
                         self._channel.send(dataclasses.asdict(evaluation))
             self._end({})
         except Exception as error:  # whatever it was, the sender must hear of it and use another node
+            _log.debug("screening on this node failed", exc_info=True)
             self._end({"failure": str(error) if isinstance(error, KernelProError) else exception_line(error)})
 
     def _same_call(self, check: Check) -> KernelCall:

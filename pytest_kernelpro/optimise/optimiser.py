@@ -1,6 +1,7 @@
 """Optimising one kernel: search within the budget, then verify the best that was found."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
-from pytest_kernelpro.model import Candidate, CandidateOutcome, Search, Win
+from pytest_kernelpro.model import Candidate, CandidateOutcome, Ending, Search, Win
 from pytest_kernelpro.optimise import floors, proposer_choice
 from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.energy_choice import EnergyChoice
@@ -34,6 +35,7 @@ from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
 from pytest_kernelpro.wording import counted, exception_line
 from pytest_kernelpro.worker.warm_parent import warm_parent
 
+_log = logging.getLogger(__name__)
 DEFAULT_SECONDS, SECONDS_WITH_A_MODEL = 60.0, 600.0
 MAX_FINALISTS = 3
 # A kernel at this share of its roofline has too little left to gain.
@@ -88,6 +90,9 @@ class Optimiser:
         self._win: Win | None = None
         self._energy_choice: EnergyChoice | None = None
         self._tuners: list[Tuner] = []
+        self._ending: Ending = "complete"
+        self._awaited: list[str] = []
+        self._troubles: list[str] = []
 
     def run(self) -> tuple[Search, list[Candidate]]:
         began = device_lock.clock()
@@ -107,14 +112,18 @@ class Optimiser:
                     loose = f"the test would pass if {self._record.name} returned zeros"
                     self._notes.append(f"{loose}; tighten its assertion, or give the marker a reference=")
         except KernelProError as error:
-            summary = f"not searched: {error}"
+            summary, self._ending = f"not searched: {error}", "not-searched"
         except Exception as error:  # a full disk, a full GPU or a fault of the plugin's must not fail the user's test
-            summary = f"the search failed: {exception_line(error)}"
+            _log.debug("the search failed", exc_info=True)
+            summary, self._ending = f"the search failed: {exception_line(error)}", "failed"
         if obstacle := warm_parent().obstacle:
             self._notes.append(f"workers started slowly, as new processes, since {obstacle}")
         self._notes += [f"{self._tokens:,.0f} tokens used"] if self._tokens else []
         notes = tuple(dict.fromkeys(self._notes))
         search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
+        search = dataclasses.replace(
+            search, ending=self._ending, awaited=tuple(dict.fromkeys(self._awaited)), troubles=tuple(self._troubles)
+        )
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
 
     def _take_up_energy(self, harness: Harness) -> None:
@@ -171,6 +180,8 @@ class Optimiser:
             if settings.ask:
                 self._notes += [f"answer {path}" for path in mailbox.ask(settings.ask, settings.feedback)]
             self._notes += mailbox.notes
+            self._awaited += [*mailbox.unusable, *(journal.asked if settings.ask else ())]
+            self._troubles += mailbox.unusable.values()
         found = f"{self._win.idea}: {claims.gain(self._win)}" if self._win else "no verified speed-up"
         found = "screened only, so nothing was verified" if settings.screen_only else found
         return f"{found}, from {counted(len(self._tree.nodes) - 1, 'candidate')}{ending}"
@@ -188,7 +199,7 @@ class Optimiser:
         stopped = self._search(harness, journal)
         self._verify_best(harness, journal)
         is_settled = self._win and not floors.is_beaten(self._problem.profile, self._win)
-        if stopped == loop.AT_THE_ROOFLINE and not is_settled and not self._settings.screen_only:
+        if self._ending == "at-the-roofline" and not is_settled and not self._settings.screen_only:
             stopped = self._search(harness, journal, after_a_refusal=True)
             self._verify_best(harness, journal)
         return stopped
@@ -206,6 +217,7 @@ class Optimiser:
         )
         with device_lock.idle():  # tracing takes seconds, and runs nothing
             quick, obstacles = proposer_choice.built_in(self._problem, settings)
+        quick += proposer_choice.from_plugins(self._environment.hook, self._problem, settings)
         self._tuners = [proposer for proposer in quick if isinstance(proposer, Tuner)]
         writers = proposer_choice.writers(self._problem, settings, ledger)
         if not quick and not writers and len(self._tree.nodes) == 1:
@@ -252,6 +264,8 @@ class Optimiser:
         if not search.was_hampered and not self._run_budget.is_limited:
             journal.finish(terms)
         self._notes += search.notes
+        self._troubles += search.troubles
+        self._ending = search.ending
         self._tokens = ledger.tokens
         return stopped
 
@@ -312,6 +326,7 @@ class Optimiser:
 
     def _verify(self, harness: Harness, node: Node, *, may_tie: bool = False, may_gain_elsewhere: bool = False) -> bool:
         """Whether another call or test vetoed it."""
+        _log.debug("verifying #%d: %s", node.id, node.proposal.idea)
         finalist = None
         try:
             files, energy_choice = (

@@ -51,7 +51,7 @@ class _Waiting:
         try:
             record.inputs |= {name: duplicate(record.inputs[name], device) for name, device in self._devices.items()}
         except RuntimeError as error:  # a later test has filled the GPU, or broken its context
-            return Search(record.name, f"the search failed: {exception_line(error)}"), []
+            return Search(record.name, f"the search failed: {exception_line(error)}", ending="failed"), []
         try:
             return Optimiser(self.check, record, run_budget, share, callers).run()
         finally:
@@ -86,7 +86,7 @@ class Searches:
             return result
         records = _to_search(check)
         if why := _obstacle(result, check, records):
-            search = Search(result.id.rpartition("::")[2], f"not searched: {why}")
+            search = Search(result.id.rpartition("::")[2], f"not searched: {why}", ending="not-searched")
             return dataclasses.replace(result, searches=(search,)) if settings.optimize else result
         self._results[result.id] = result
         self._wanted[result.id] = {function_of(check, record): record.name for record in records}

@@ -19,6 +19,8 @@ class Mailbox:
     def __init__(self, folder: Path, stem: str, problem: Problem, tree: Tree, journal: Journal) -> None:
         self._folder, self._stem, self._problem, self._tree, self._journal = folder, stem, problem, tree, journal
         self.notes: list[str] = []
+        # By prompt, what is wrong with its reply.
+        self.unusable: dict[str, str] = {}
 
     def replies(self) -> Iterator[tuple[Node, Proposal]]:
         """Each is marked as answered once the caller has taken it into the tree."""
@@ -36,7 +38,8 @@ class Mailbox:
             try:
                 proposal = reply.to_proposal(self._problem, "agent", text, prompt.texts_at(self._problem, node), plan)
             except UnusableReply as error:
-                self.notes.append(f"{path.name}: {error}; mend it and tell again")
+                self.unusable[name] = f"{path.name}: {error}; mend it and tell again"
+                self.notes.append(self.unusable[name])
                 continue
             yield node, proposal
             self._journal.answer(name)

@@ -1,6 +1,7 @@
 """Claude, through the official SDK. Each way that a request can fail is reported as what it is."""
 
 import json
+import logging
 import os
 import threading
 from typing import Any
@@ -11,6 +12,7 @@ from pytest_kernelpro.proposers.prompt import INSTRUCTIONS, Prompt
 from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.settings import CREDENTIALS, Settings
 
+_log = logging.getLogger(__name__)
 REPLY_TOKENS = 32_000
 MAX_TOOL_ROUNDS = 12
 # The SDK would obey any retry-after, so retrying is done here.
@@ -127,6 +129,7 @@ class Claude:
                     raise UnusableReply("the server's answer was not a stream of messages")
                 return stream.get_final_message()
         except Exception as error:
+            _log.debug("a request to the model failed", exc_info=True)
             if not began:
                 self._ledger.settle(reserved, (0, 0))
             raise error if isinstance(error, ProposerError) else self._explained(error) from None

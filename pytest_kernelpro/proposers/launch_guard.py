@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pytest_kernelpro.capture.frontends.launch_site import LaunchSite, TensorVariable
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Anatomy, Config
+from pytest_kernelpro.target import Target
 
 _LINE_LENGTH = 100
 _NONES_A_LINE = 4
@@ -130,7 +131,7 @@ class Guard:
             return []
         conditions = ["not torch.version.hip"] if changed.get("num_warps", 0) > _MOST_WARPS_ON_AMD else []
         if self.anatomy.has_dot:  # another GPU may not have the shared memory
-            capability = divmod(int(self.problem.arch.removeprefix("sm_")), 10)
+            capability = Target(self.problem.arch).capability
             conditions += [f"{name}.is_cuda", f"torch.cuda.get_device_capability({name}.device) == {capability}"]
         return conditions
 

@@ -11,7 +11,7 @@ from pytest_kernelpro.proposers.source_edits import Draft
 from pytest_kernelpro.proposers.triton_decorators import AutotunedLaunch, OverriddenLaunch
 from pytest_kernelpro.proposers.triton_knobs import DEFAULTS, Config, Space, anatomy_of
 from pytest_kernelpro.proposers.triton_launch import DirectLaunch
-from pytest_kernelpro.targets.nvidia.gpus import GPUS
+from pytest_kernelpro.target import Target
 
 _LEAST_SHARED_BYTES = 99 << 10
 _Rewrite = TypeVar("_Rewrite", DirectLaunch, AutotunedLaunch, OverriddenLaunch)
@@ -49,7 +49,7 @@ class LaunchSettings:
             anatomy,
             {knob: settings[knob] for knob in DEFAULTS} | reached,
             min(sizes, default=2),
-            GPUS[problem.arch].shared_bytes if problem.arch in GPUS else _LEAST_SHARED_BYTES,
+            Target(problem.arch).shared_bytes(otherwise=_LEAST_SHARED_BYTES),
             {name: size for rewrite in self._rewrites for name, size in rewrite.largest_tile.items()},
             {name: settings[name] for name in anatomy.blocks if name not in reached},
             direct.inherited if direct else (),

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from pytest_kernelpro.metrics import is_gpu
-from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.patch import apply_diff, without_mark
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Tree
-from pytest_kernelpro.targets.nvidia.gpus import GPUS
+from pytest_kernelpro.target import Target
 from pytest_kernelpro.wording import duration
 
 _MEMORY_LINES = 25
@@ -19,12 +18,6 @@ _LANGUAGES = {
     "cuda": "CUDA C++, with no library call for the main work",
     "cute": "CUDA C++ with CuTe, with no library call for the main work",
     "cpp": "vectorised C++",
-}
-_TENSOR_CORES = {
-    8: "mma.m16n8k16 for fp16 and bf16, m16n8k8 for tf32; cp.async",
-    9: "wgmma.m64nNk16 for fp16 and bf16 with N up to 256, k8 for tf32, k32 for fp8 (needs sm_90a); TMA and clusters",
-    10: "tcgen05.mma with 64 or 128 rows and N up to 256, accumulating in tensor memory; TMA and clusters",
-    12: "mma.m16n8k16 for fp16 and bf16, m16n8k32 for fp8; TMA",
 }
 _ENERGY = (
     "Energy is a second objective. Speed comes first, and among equally fast versions the one that uses less energy "
@@ -118,11 +111,11 @@ def build(problem: Problem, node: Node, tree: Tree, plan: dict[str, Any], feedba
 def _task(problem: Problem) -> str:
     profile = problem.profile
     lines = [f"# Task\nMake `{problem.name}` faster. It takes {duration(profile.median_us)} on {profile.device}."]
-    if gpu := GPUS.get(problem.arch) if is_gpu(problem.arch) else None:
-        generation = int(problem.arch.removeprefix("sm_")) // 10
+    target = Target(problem.arch)
+    if gpu := target.card:
         lines.append(
             f"The GPU is {problem.arch}: {problem.multiprocessors} multiprocessors, each with 65,536 registers, and up "
-            f"to {gpu.shared_bytes >> 10} KiB of shared memory a block. Tensor cores: {_TENSOR_CORES[generation]}."
+            f"to {gpu.shared_bytes >> 10} KiB of shared memory a block. Tensor cores: {target.matrix_instructions}."
         )
     lines += [_ENERGY] if problem.saves_energy else []
     lines += [f"Write {_LANGUAGES[problem.language]}.", f"Installed: {', '.join(problem.toolchain)}."]
@@ -135,7 +128,7 @@ def _files(texts: dict[str, str]) -> str:
     for name, text in texts.items():
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
         language = {".py": "python", ".cu": "cuda"}.get(PurePosixPath(name).suffix, "cpp")
-        plain = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip().encode(errors="replace").decode()
+        plain = without_mark(text).replace("\r\n", "\n").rstrip().encode(errors="replace").decode()
         blocks.append(f"FILE: {name}\n{fence}{language}\n{plain}\n{fence}")
     return "\n\n".join(blocks)
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from pytest_kernelpro.errors import PatchError, UnusableReply
-from pytest_kernelpro.patch import apply_diff, make_diff, with_line_ends_of
+from pytest_kernelpro.patch import apply_diff, make_diff, with_line_ends_of, without_mark
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Proposal
 
@@ -27,7 +27,7 @@ def to_proposal(problem: Problem, author: str, reply: str, shown: dict[str, str]
     """`shown` are the sources as the prompt had them."""
     if len(reply) > MAX_REPLY_BYTES:
         raise UnusableReply(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")
-    reply = reply.removeprefix("\ufeff").replace("\r\n", "\n")
+    reply = without_mark(reply).replace("\r\n", "\n")
     if (whole := _BLOCK.fullmatch(reply.strip())) and whole["language"].lower() in ("markdown", "md"):
         reply = whole["text"]
     files = _files(problem, reply, shown)

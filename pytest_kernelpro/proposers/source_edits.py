@@ -6,13 +6,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_kernelpro.patch import split_lines, with_line_ends_of
-
-_BOM = "\ufeff"
+from pytest_kernelpro.patch import split_lines, with_line_ends_of, without_mark
 
 
 def parse(text: str) -> ast.Module:
-    return ast.parse(text.removeprefix(_BOM))
+    return ast.parse(without_mark(text))
 
 
 def function_at(text: str, line: int) -> ast.FunctionDef | None:
@@ -28,8 +26,8 @@ class Edits:
     _new_names: set[tuple[int, str]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._lines = split_lines(self.original.removeprefix(_BOM))
-        self._starts = [len(self.original) - len(self.original.removeprefix(_BOM))]
+        self._lines = split_lines(without_mark(self.original))
+        self._starts = [len(self.original) - len(without_mark(self.original))]
         for line in self._lines:
             self._starts.append(self._starts[-1] + len(line))
 

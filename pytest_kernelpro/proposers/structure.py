@@ -19,6 +19,7 @@ from pytest_kernelpro.structure.patterns.convolution import Convolution
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
 from pytest_kernelpro.structure.patterns.rewrites import simplify
 from pytest_kernelpro.structure.trace.tracer import trace
+from pytest_kernelpro.target import Target
 
 # {"libraries": the convolutions that are left to cuDNN, "choices": a configuration for each region}
 State = dict[str, Any]
@@ -111,7 +112,7 @@ class Structure:
     def _patched(self, state: State) -> dict[str, str]:
         problem, function = self._problem, self._function
         assert problem.definition
-        major, minor = divmod(int(problem.arch.removeprefix("sm_")), 10)
+        major, minor = Target(problem.arch).capability
         text = problem.sources[problem.definition[0]]
         holder = next(s for s in parse(text).body if s.lineno <= function.lineno <= (s.end_lineno or 0))
         name = (

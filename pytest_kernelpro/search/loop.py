@@ -1,6 +1,7 @@
 """The search loop: ask proposers, evaluate what they give, and stop on budget."""
 
 import functools
+import logging
 import queue
 import threading
 import time
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from pytest_kernelpro.errors import EvaluatorLost, ProposerError, UnusableReply
+from pytest_kernelpro.model import Ending
 from pytest_kernelpro.search.tree import IMPROVEMENT, Evaluation, Node, Proposal, Tree
 
+_log = logging.getLogger(__name__)
 T = TypeVar("T")
 # A slow proposer that gives this many useless replies in a row is dropped.
 MAX_UNUSABLE_REPLIES = 3
@@ -77,6 +80,9 @@ class SearchLoop:
         self._being_judged: list[Node] = []
         # Those that the end of the budget cut short, each with its parent.
         self.unjudged: list[tuple[Node, Proposal]] = []
+        self.ending: Ending = "complete"
+        # Those of the notes that say why a proposer gave no candidate.
+        self.troubles: list[str] = []
 
     @property
     def seconds_left(self) -> float:
@@ -93,7 +99,9 @@ class SearchLoop:
                 self._ask_slow_proposers()
                 if not self._arrivals.empty() or not self._ask_a_quick_proposer():
                     if not any(self._waiting.values()) and not self._being_judged:
-                        return "nothing gained lately" if self._has_stalled() else "the proposers have no more ideas"
+                        if self._has_stalled():
+                            return self._end("stalled", "nothing gained lately")
+                        return self._end("complete", "the proposers have no more ideas")
                     self._take_arrival()
             return reason
         finally:
@@ -118,10 +126,14 @@ class SearchLoop:
 
     def _reason_to_stop(self) -> str:
         if len(self.tree.nodes) > 1 and max(node.speedup for node in self.tree.nodes[1:]) >= self.budget.good_enough:
-            return AT_THE_ROOFLINE
+            return self._end("at-the-roofline", AT_THE_ROOFLINE)
         if len(self.tree.nodes) > self.budget.candidates:
-            return f"it reached the limit of {self.budget.candidates} candidates"
-        return "its time was spent" if self.seconds_left <= 0 else ""
+            return self._end("complete", f"it reached the limit of {self.budget.candidates} candidates")
+        return self._end("out-of-time", "its time was spent") if self.seconds_left <= 0 else ""
+
+    def _end(self, ending: Ending, words: str) -> str:
+        self.ending = ending
+        return words
 
     def _has_stalled(self) -> bool:
         earlier = max((node.speedup for node in self.tree.nodes[: -self.budget.patience]), default=0.0)
@@ -204,6 +216,7 @@ class SearchLoop:
             return
         cause = str(result) if isinstance(result, ProposerError) else f"it failed with {result!r}"
         self.notes.append(f"{proposer.name}: {cause}")
+        self.troubles.append(self.notes[-1])
         self._unusable[proposer.name] += 1
         self.was_hampered |= not isinstance(result, UnusableReply) or result.may_pass
         may_go_on = isinstance(result, UnusableReply) and self._unusable[proposer.name] < MAX_UNUSABLE_REPLIES
@@ -215,4 +228,5 @@ def _attempt(work: Callable[[], T]) -> T | Exception:
     try:
         return work()
     except Exception as error:  # one proposer's failure is reported, and must not end the others' search
+        _log.debug("a proposer or the cluster failed", exc_info=True)
         return error

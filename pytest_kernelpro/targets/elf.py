@@ -14,6 +14,7 @@ from typing import Any
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.target import Target
 from pytest_kernelpro.targets import names
 
 _CUDA_ENTRY = 0x10
@@ -54,7 +55,7 @@ def _opened(data: bytes, name: str) -> Iterator[Any]:
 
 def cubin_arch(cubin: bytes) -> str:
     abi_version, flags = cubin[8], struct.unpack_from("<I", cubin, 48)[0]
-    return f"sm_{(flags >> 8 if abi_version >= 8 else flags) & 0xFF}"
+    return Target.nvidia((flags >> 8 if abi_version >= 8 else flags) & 0xFF).name
 
 
 @functools.lru_cache(maxsize=8)
@@ -78,9 +79,7 @@ def _code_digest(data: bytes) -> str:
 
 
 def runs_on(built_for: str, target: str) -> bool:
-    """A cubin runs on later GPUs of its own major version."""
-    built, wanted = int(built_for.removeprefix("sm_")), int(target.removeprefix("sm_"))
-    return built // 10 == wanted // 10 and built <= wanted
+    return Target(target).runs(Target(built_for))
 
 
 def cubin_functions(cubin: bytes) -> dict[str, tuple[int, bool]]:

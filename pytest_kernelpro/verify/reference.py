@@ -1,6 +1,7 @@
 """Checking a kernel's result against its reference, in the test's own process."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from pytest_kernelpro.verify.tolerance import (
     widened,
 )
 from pytest_kernelpro.wording import exception_line
+
+_log = logging.getLogger(__name__)
 
 # A reference is written for clarity and rounds differently from the kernel. A false alarm here fails the user's test.
 REFERENCE_SLACK = 3.0
@@ -68,6 +71,7 @@ class ReferenceCheck:
         try:
             own = self._run(self._inputs)
         except Exception as error:
+            _log.debug("the reference raised", exc_info=True)
             return f"could not be checked: the reference raised {exception_line(error)}"
         if not own and not results:
             raise NotChecked("neither the kernel nor its reference returns or changes a tensor")
@@ -86,6 +90,7 @@ class ReferenceCheck:
             with in_float64():
                 truths = self._run(widened(self._inputs))
         except Exception as error:
+            _log.debug("the reference does not run in fp64", exc_info=True)
             self.notes.append(
                 f"the reference does not run in fp64 ({exception_line(error, 120)}); the bound is from the dtype"
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import resource
 import signal
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 from pytest_kernelpro.heavy_import import without_collections
+from pytest_kernelpro.keys import DEBUG_VARIABLE
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -21,6 +23,9 @@ def die_with_parent() -> None:
 
 def work(connection: int, inputs: int, outputs: int) -> None:
     die_with_parent()
+    if os.environ.get(DEBUG_VARIABLE):  # a sandbox cannot write to the log's file
+        (log := logging.getLogger("pytest_kernelpro")).addHandler(logging.StreamHandler())
+        log.setLevel(logging.DEBUG)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # if a candidate exhausts memory, the system should end it and not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")

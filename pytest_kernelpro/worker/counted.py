@@ -16,7 +16,7 @@ from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
-from pytest_kernelpro.worker.session import OVERRIDES
+from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
 from pytest_kernelpro.worker.tree import Redirect
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -26,26 +26,17 @@ class _Counted(BaseException):
     """Leaves a test that has no more calls to count."""
 
 
-class _Tests(triton_adapter.Listener):
+class _Tests(ChildPytest, triton_adapter.Listener):
     """A pytest plugin. `wanted` holds, for each test, the subject of each label."""
 
-    def __init__(self, tree: Path, scratch: Path, wanted: dict[str, dict[str, dict[str, Any]]]) -> None:
-        self._tree, self._scratch, self._wanted = tree, scratch, wanted
+    def __init__(self, tree: Path, wanted: dict[str, dict[str, dict[str, Any]]]) -> None:
+        self._tree, self._wanted = tree, wanted
         self._waiting: dict[str, dict[str, Any]] = {}
         self._calls_made = 0
-        self.files = sorted({f"{tree}/{test_id.partition('::')[0]}" for test_id in wanted})
         self.failures: dict[str, str] = {}
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        # A --basetemp in addopts would be emptied under the feet of the run that started this one.
-        own = {"maxfail": 0, "continue_on_collection_errors": True, "basetemp": str(self._scratch / "tests")}
-        for name, value in (OVERRIDES | own).items():
-            if hasattr(config.option, name):
-                setattr(config.option, name, value)
-        config.args[:] = self.files
+    def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[CALL_HANDLER] = self._on_call
-        return (yield)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -64,9 +55,7 @@ class _Tests(triton_adapter.Listener):
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            said = " ".join((crash.message if crash else report.longreprtext).split())[:200]
-            self.failures.setdefault(report.nodeid, f"{report.outcome}: {said}")
+            self.failures.setdefault(report.nodeid, f"{report.outcome}: {failure_of(report)[:200]}")
 
     def _on_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._waiting:
@@ -119,10 +108,12 @@ def main(scratch: Path) -> None:
         sys.dont_write_bytecode = True
     sys.path[:] = map(redirect.moved, job["path"])
     when_imported("triton", triton_adapter.install)
-    tests = _Tests(tree, scratch, job["wanted"])
-    arguments = [f"--rootdir={tree}", "-q", "--tb=line", "--no-header", "-o", f"cache_dir={scratch / 'cache'}"]
-    arguments += ["-c", redirect.moved(job["ini_file"])] if job["ini_file"] else []
-    pytest.main([*tests.files, *arguments], plugins=[tests])
+    tests = _Tests(tree, job["wanted"])
+    files = sorted({test_id.partition("::")[0] for test_id in job["wanted"]})
+    # A --basetemp in addopts would be emptied under the feet of the run that started this one.
+    options = {**TO_THE_END, "basetemp": str(scratch / "tests")}
+    ini_file = job["ini_file"] and redirect.moved(job["ini_file"])
+    tests.run_pytest(tree, ini_file, files, ["-o", f"cache_dir={scratch / 'cache'}"], options)
     (scratch / "failures.json").write_text(json.dumps(tests.failures))
 
 

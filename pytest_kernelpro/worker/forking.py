@@ -1,9 +1,9 @@
 """The warm parent's own process: it imports libraries, and forks workers. No code of the project ever runs in it."""
 
-import contextlib
 import ctypes
 import importlib
 import json
+import logging
 import os
 import signal
 import socket
@@ -18,6 +18,7 @@ from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.worker import __main__ as worker
 from pytest_kernelpro.worker import namespaces
 
+_log = logging.getLogger(__name__)
 _MOST_BYTES, _MOST_DESCRIPTORS = 1 << 20, 8
 _NOT_INITIALISED = 3
 
@@ -33,8 +34,10 @@ def _preload(names: list[str]) -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with without_collections():
         for name in names:
-            with contextlib.suppress(Exception):  # a worker that needs it will raise the same error
+            try:
                 importlib.import_module(name)
+            except Exception:  # a worker that needs it will raise the same error
+                _log.debug("preloading %s failed", name, exc_info=True)
 
 
 def _has_started_cuda() -> bool:

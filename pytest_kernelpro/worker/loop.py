@@ -1,11 +1,15 @@
 """Inside a worker: one call over and over, while the judge reads the energy counter."""
 
+import logging
+
 import torch
 
 from pytest_kernelpro.capture.call import Call, device_of
 from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker.arena import Arena, Slot
 from pytest_kernelpro.worker.channel import Message
+
+_log = logging.getLogger(__name__)
 
 
 def queue_calls(call: Call, arena: Arena, message: Message) -> Message:
@@ -19,5 +23,6 @@ def queue_calls(call: Call, arena: Arena, message: Message) -> Message:
             for _ in range(message["calls"]):
                 call.function(*args, **kwargs)
     except (Exception, SystemExit) as error:
+        _log.debug("a call in the loop raised", exc_info=True)
         return {"raised": exception_line(error, 600)}
     return {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from pytest_kernelpro.worker import process_group
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.warm_parent import warm_parent
 
+_log = logging.getLogger(__name__)
 _KEPT_OUTPUT_BYTES = 16 << 10
 _POLL_S, _POLLS_A_WEIGHING = 0.1, 3
 # With this many cores, a process can start while another is being timed without disturbing it.
@@ -131,6 +133,7 @@ class Process:
         self.may_pause = True
         self.signs = device_lock.Signs(Path(environment[SIGNS_VARIABLE])) if SIGNS_VARIABLE in environment else None
         _processes.add(self)
+        _log.debug("process %d runs %s in %s", self.group, module, cwd)
         self._reader = threading.Thread(target=self._keep_output, args=(os.fdopen(reading, "rb"),), daemon=True)
         self._reader.start()
 
@@ -149,6 +152,7 @@ class Process:
         return not self._ended
 
     def send(self, message: Message) -> None:
+        _log.debug("to process %d: %s", self.group, message.get("do", "a task"))
         with contextlib.suppress(OSError):  # `receive` reports how it died
             self._channel.send(message)
 
@@ -213,3 +217,4 @@ class Process:
             self._status = self._child.wait()
             self._channel.close()
             self._reader.join(1)
+            _log.debug("process %d ended with %d; the end of its output:\n%s", self.group, self._status, self.output)

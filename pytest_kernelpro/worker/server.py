@@ -1,6 +1,7 @@
 """Inside a worker: making the calls that the judge asks for."""
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
 from pytest_kernelpro.worker.outputs import Outputs, gradients, overlap, take_apart
 from pytest_kernelpro.worker.trace import Tracing
 
+_log = logging.getLogger(__name__)
 _SETTLE_S = 0.003
 
 
@@ -67,6 +69,7 @@ class Server:
             reply = self._answer(message)
             self._has_answered = True
         except (Exception, SystemExit) as error:
+            _log.debug("the call raised", exc_info=True)
             reply = {"raised": exception_line(error, 600), "fatal": self._context_is_lost()}
         if message["release"] and not reply.get("fatal") and self._device.type == "cuda":
             self._previous = []
@@ -158,8 +161,11 @@ class Server:
         The call is made on other values, so that nothing kept from it can answer the timed one.
         """
         # A fault of the kernel's shows in the call that counts.
-        with suppress(Exception), self._call.using(_scaled(inputs, 0.5)) as (args, kwargs):
-            function(*args, **kwargs)
+        try:
+            with self._call.using(_scaled(inputs, 0.5)) as (args, kwargs):
+                function(*args, **kwargs)
+        except Exception:
+            _log.debug("a call on other values raised", exc_info=True)
 
     def _on_other_values(self, function: Callable[..., Any], inputs: Inputs, factor: float) -> Callable[[], Any]:
         """Of its arguments only: swapping a module's tensors would take the host longer than many a call."""

@@ -23,14 +23,11 @@ from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import loop, outputs, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
+from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
 from pytest_kernelpro.worker.global_state import GlobalState
 from pytest_kernelpro.worker.stops import Stops, describe_call, export_inputs
 from pytest_kernelpro.worker.trace import Tracing
 from pytest_kernelpro.worker.tree import Redirect
-
-# Options of pytest and of common plugins, from `addopts`, that make no sense for one test in a worker.
-OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
-OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
 
 
 class _Served(BaseException):
@@ -83,15 +80,12 @@ class Host:
         self.opened, self.spawned = set(), False
 
 
-class _Test(triton_adapter.Listener):
+class _Test(ChildPytest, triton_adapter.Listener):
     """A pytest plugin for one run of a job's test, or tests."""
 
     def __init__(self, host: Host, job: Message) -> None:
         self._host, self._job, self.tree = host, job, Path(job["tree"])
         self._tests = set(job["tests"])
-        # By file, since pytest refuses an id that no longer exists.
-        wanted = dict.fromkeys(test.partition("::")[0] for test in job["tests"]) or [job["test_id"]]
-        self._paths = [f"{self.tree}/{each}" for each in wanted]
         self._stops = Stops(job["subject"], Project(self.tree))
         self._options: dict[str, Any] = {}
         self.failure = "pytest did not run the test"
@@ -100,23 +94,14 @@ class _Test(triton_adapter.Listener):
 
     def run(self) -> None:
         job = self._job
-        arguments = [*self._paths, f"--rootdir={self.tree}", "-q", "-s", "--tb=line", "--no-header"]
-        if ini_file := job["ini_file"]:
-            inside = Path(ini_file).is_relative_to(job["root"])
-            arguments += ["-c", str(self.tree / Path(ini_file).relative_to(job["root"])) if inside else ini_file]
-        pytest.main(arguments, plugins=[self])
+        ini_file = job["ini_file"] and Redirect(Path(job["root"]), self.tree).moved(job["ini_file"])
+        # By file, since pytest refuses an id that no longer exists.
+        wanted = list(dict.fromkeys(test.partition("::")[0] for test in job["tests"])) or [job["test_id"]]
+        self.run_pytest(self.tree, ini_file, wanted, ["-s"], TO_THE_END if self._tests else {})
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        for name, value in OVERRIDES.items():
-            if hasattr(config.option, name):
-                setattr(config.option, name, value)
-        if self._tests:
-            config.option.maxfail, config.option.continue_on_collection_errors = 0, True
-        config.args[:] = self._paths
+    def pytest_configure(self, config: pytest.Config) -> None:
         if self._job["subject"]:
             config.stash[CALL_HANDLER] = self._on_call
-        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
@@ -158,12 +143,11 @@ class _Test(triton_adapter.Listener):
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.failure = self.outcomes[report.nodeid] = _last_error(report.longreprtext)
+            self.failure = self.outcomes[report.nodeid] = failure_of(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            self.failure = " ".join(crash.message.split())[:600] if crash else _last_error(report.longreprtext)
+            self.failure = failure_of(report)
             self.outcomes[report.nodeid] = self.failure or "it did not pass"
         elif report.when == "call":
             self.failure = self.outcomes.setdefault(report.nodeid, "")
@@ -226,8 +210,3 @@ class _Test(triton_adapter.Listener):
             return {"settings": host.state.read(), "unused": unused}
         except RuntimeError:  # the CUDA context is lost, which the reply says already
             return {}
-
-
-def _last_error(text: str) -> str:
-    lines = [line.removeprefix("E").strip() for line in text.splitlines() if line.startswith("E ")]
-    return " ".join(lines[-3:] or text.split())[-600:]

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.targets.nvidia.gpus import GPUS
+from pytest_kernelpro.target import GPUS, Target
 
 OLDEST, NEWEST_TESTED = (3, 6), (3, 9)
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -285,7 +285,7 @@ def _compiled(kernel: Any) -> Compiled:
     if kernel.metadata.target.backend != "cuda":
         raise NotChecked(f"{kernel.name} is built for {kernel.metadata.target.backend}; only NVIDIA code can be read")
     function = getattr(getattr(kernel.src, "fn", None), "fn", None)
-    arch = f"sm_{kernel.metadata.target.arch}"
+    arch = Target.nvidia(kernel.metadata.target.arch).name
     signature = _signature(*_thread.jit_call) if _thread.jit_call else None
     alternatives = None
     if _thread.tuner_call and len(_thread.tuner_call[0].configs) > 1:
@@ -444,7 +444,7 @@ class _StandInDriver:
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
-        return GPUTarget("cuda", int(self.targets[self.device].removeprefix("sm_")), 32)
+        return GPUTarget("cuda", Target(self.targets[self.device]).number, 32)
 
     def get_active_torch_device(self) -> Any:
         import torch

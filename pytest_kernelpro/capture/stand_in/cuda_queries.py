@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_kernelpro.targets.nvidia.gpus import GPUS
+from pytest_kernelpro.target import GPUS, Target
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 _IDLE = ("synchronize", "set_device", "empty_cache", "init", "reset_peak_memory_stats", "set_rng_state", "set_stream")
@@ -67,7 +67,7 @@ def _answer(owner: object, name: str, reply: Callable[..., Any]) -> None:
 
 def answer_as(target: str) -> None:
     gpu = GPUS[target]
-    major, minor = divmod(int(target.removeprefix("sm_")), 10)
+    major, minor = Target(target).capability
     properties = SimpleNamespace(
         name=gpu.name,
         major=major,
@@ -78,7 +78,7 @@ def answer_as(target: str) -> None:
         shared_memory_per_block_optin=gpu.shared_bytes,
         shared_memory_per_multiprocessor=gpu.shared_bytes + 1024,
         regs_per_multiprocessor=65536,
-        max_threads_per_multi_processor=2048,
+        max_threads_per_multi_processor=gpu.threads_per_multiprocessor,
         warp_size=32,
         L2_cache_size=gpu.l2_mib << 20,
     )

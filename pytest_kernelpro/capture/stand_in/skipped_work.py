@@ -1,5 +1,6 @@
 """Leaving out large computations whose values nobody will judge. GPU-sized tests would take a CPU hours."""
 
+import logging
 import math
 import mmap
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 
 from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, map_leaves
+
+_log = logging.getLogger(__name__)
 
 # Tensors that steer a test, such as lengths and routing scores, are smaller than this.
 LARGE_ELEMENTS = 1 << 17
@@ -45,6 +48,7 @@ def left_out(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     try:
         result = operator(*map_leaves(args, _shape_only, ""), **map_leaves(kwargs, _shape_only, ""))
     except Exception:  # the real operator then gives the real error, or the shape that only values decide
+        _log.debug("an operator has no result on the meta device", exc_info=True)
         return None
     parts = [part for part in leaves(result, "").values() if part is not None]
     if not parts or not all(

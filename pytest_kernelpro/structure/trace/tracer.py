@@ -7,6 +7,7 @@ says which attributes it read, which a patch must check before it takes the fast
 
 import functools
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from pytest_kernelpro.structure.python_text import INFIX, PREFIX, literal
 from pytest_kernelpro.structure.trace.assumptions import Assumptions, is_literal, summary
 from pytest_kernelpro.wording import exception_line
 
+_log = logging.getLogger(__name__)
 MAX_NODES = 1500
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "rrelu", "gumbel", "fractional")
 _IDENTITY_WHEN_OFF = ("dropout", "dropout1d", "dropout2d", "dropout3d")
@@ -254,6 +256,7 @@ def trace(call: CallOutline) -> Traced:
     except Untraceable:
         raise
     except Exception as error:
+        _log.debug("tracing failed", exc_info=True)
         raise Untraceable(f"on symbols it raised {exception_line(error, 160)}") from None
     if result is None:
         raise Untraceable("it returns nothing")

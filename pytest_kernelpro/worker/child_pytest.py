@@ -1,0 +1,43 @@
+"""Running some of the user's tests again, in a process that the plugin has started."""
+
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+# Options of pytest and of common plugins, from `addopts`, that make no sense there.
+OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
+OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
+TO_THE_END = {"maxfail": 0, "continue_on_collection_errors": True}
+
+
+class ChildPytest:
+    """The base of a pytest plugin that runs itself."""
+
+    def run_pytest(
+        self,
+        root: Path,
+        ini_file: str | Path | None,
+        tests: Sequence[str],
+        arguments: Sequence[str] = (),
+        options: Mapping[str, object] = {},
+    ) -> None:
+        """`tests` are files or ids, from the root. They take the place of any in `addopts`."""
+        self._paths, self._overrides = [f"{root}/{each}" for each in tests], {**OVERRIDES, **options}
+        ini = ["-c", str(root / ini_file)] if ini_file else []
+        pytest.main([*self._paths, f"--rootdir={root}", "-q", "--tb=line", "--no-header", *ini, *arguments], [self])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        vars(config.option).update({name: value for name, value in self._overrides.items() if name in config.option})
+        config.args[:] = self._paths
+        return (yield)
+
+
+def failure_of(report: pytest.CollectReport | pytest.TestReport) -> str:
+    """In one line."""
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        return " ".join(crash.message.split())[:600]
+    lines = [line.removeprefix("E").strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
+    return " ".join(lines[-3:] or report.longreprtext.split())[-600:]
