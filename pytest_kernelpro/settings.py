@@ -137,6 +137,7 @@ class Settings:
         Declared(read.path),
         Flag("log every step, child process and caught exception", "FILE", implies_kernelpro=False),
     ] = None
+    all: Annotated[bool, _file(read.flag), Flag("watch every test as if it had the marker")] = False
 
     @property
     def uses_claude(self) -> bool:

@@ -16,6 +16,7 @@ from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.gate.baseline import READER, READER_VERSION, Entry, Recorded, entry_of
 from pytest_kernelpro.gate.compare import Gate, GateResult
+from pytest_kernelpro.gate.gaps import Gap, GapKind, left_after_update
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
 
@@ -40,6 +41,8 @@ class Check:
     # By architecture: what --kernelpro-update records.
     entries: dict[str, Entry] = field(default_factory=dict)
     is_done: bool = False
+    # The reasons for its outcome.
+    gaps: list[Gap] = field(default_factory=list)
 
     def run(self) -> TestResult:
         watch, rules = self.watch, self.watch.environment.rules
@@ -47,7 +50,8 @@ class Check:
         watch.profile_launches()
         self.inspection = inspection = watch.inspect()
         self.calls = watch.recorder.calls()
-        gaps += [*watch.recorder.gaps, *inspection.gaps, *self._blind_spots()]
+        gaps += [Gap.of(GapKind.UNREAD, text) for text in (*watch.recorder.gaps, *inspection.gaps)]
+        gaps += self._blind_spots()
         for record in watch.calls:
             record.place_on_roofline(inspection.kernels, may_round=watch.settings.precision not in (None, "fp32"))
             if record.profile and record.device.type == "cuda":
@@ -67,12 +71,13 @@ class Check:
         notes += [note for gate in gates.values() for note in gate.notes]
         if watch.settings.update:
             notes += [f"accepted: {finding.code} {finding.message}" for finding in regressions]
-            regressions, notes = [], [note for note in notes if "--kernelpro-update" not in note]
-            gaps = [gap for gap in gaps if "--kernelpro-update" not in gap]
+            regressions, gaps = [], left_after_update(gaps)
+        else:
+            notes += [note for gate in gates.values() for note in gate.unrecorded]
 
         failures = [*watch.findings, *self._missing_code(), *self._unmet_expectations(gaps), *regressions]
         findings = ranked(rules.waived(failures, watch.settings.waive))
-        outcome, reasons = self._outcome(gates, gaps, bool(regressions))
+        outcome, self.gaps = self._outcome(gates, gaps, bool(regressions))
         self._record(gates)
         self.is_done = True
         if (stand_in := watch.environment.stand_in) and stand_in.gpu_used:
@@ -80,7 +85,7 @@ class Check:
         result = TestResult(
             id=self.test_id,
             outcome=outcome,
-            reasons=tuple(dict.fromkeys(reasons)),
+            reasons=tuple(dict.fromkeys(map(str, self.gaps))),
             notes=tuple(dict.fromkeys(notes)),
             improvements=()
             if watch.settings.update
@@ -92,7 +97,7 @@ class Check:
         )
         return diagnosed(result, rules, watch.settings.waive)
 
-    def _compile_unreached(self) -> list[str]:
+    def _compile_unreached(self) -> list[Gap]:
         recorder, gaps = self.watch.recorder, []
         for arch in self.watch.environment.gpu_arches[:1]:
             for name, recorded in self.baseline.get(arch, Entry()).kernels.items():
@@ -104,18 +109,20 @@ class Check:
                             with recorder.recording(), scope:
                                 triton_adapter.launch_from_signature(form.signature)
                         except NotChecked as gap:
-                            gaps.append(f"{name} was not reached, and {gap}")
+                            gaps.append(Gap.of(GapKind.UNREAD, f"{name} was not reached, and {gap}", name))
         return gaps
 
-    def _blind_spots(self) -> list[str]:
+    def _blind_spots(self) -> list[Gap]:
         environment, spots = self.watch.environment, []
         # Built files are read whole, so it does not matter how far the test got.
         all_from_files = self.inspection.has_cuda_binaries and not self.watch.recorder.sightings
         if self.stopped and not all_from_files:
-            spots.append(f"with no GPU the test stopped early, {self.stopped}")
+            spots.append(Gap.of(GapKind.STOPPED, f"with no GPU the test stopped early, {self.stopped}"))
         if environment.stand_in and environment.stand_in.compile_skipped:
-            spots.append("what torch.compile generates can only be checked on the device itself")
-        return spots + list(filter(None, (triton_adapter.state.problem, environment.tracer_problem)))
+            text = "what torch.compile generates can only be checked on the device itself"
+            spots.append(Gap.of(GapKind.BLIND, text, "torch.compile"))
+        problems = {"triton": triton_adapter.state.problem, "cupti": environment.tracer_problem}
+        return spots + [Gap.of(GapKind.BLIND, text, tool) for tool, text in problems.items() if text]
 
     def _arches_seen(self) -> list[str]:
         return [*(kernel.arch for kernel in self.inspection.kernels), *(call.arch for call in self.calls)]
@@ -204,33 +211,38 @@ class Check:
         profiles = [record.profile for record in self.watch.calls if record.profile]
         return advice_on(self.watch.environment.rules, self.inspection.kernels, self.calls, profiles)
 
-    def _unmet_expectations(self, gaps: list[str]) -> list[Finding]:
+    def _unmet_expectations(self, gaps: list[Gap]) -> list[Finding]:
         rules, findings = self.watch.environment.rules, []
         for name in self.watch.settings.expect:
             unmet = rules.unmet(name, [subject for subject, _ in self.subjects()])
             if unmet is None and (gaps or self.watch.environment.stand_in):
-                gaps.append(f"expect='{name}' could not be evaluated in this run")
+                gaps.append(Gap.of(GapKind.UNEVALUATED, f"expect='{name}' could not be evaluated in this run", name))
             elif unmet is None:
                 message = f"expect='{name}' is not met: the test ran nothing that it applies to"
                 findings.append(rules.failure(rules.expecting(name).code, message, kind="expectation"))
             findings += unmet or []
         return findings
 
-    def _outcome(self, gates: dict[str, GateResult], gaps: list[str], regressed: bool) -> tuple[TestOutcome, list[str]]:
+    def _outcome(self, gates: dict[str, GateResult], gaps: list[Gap], regressed: bool) -> tuple[TestOutcome, list[Gap]]:
         seen = set(self._arches_seen())
         if not seen and not regressed:
             no_gpu = "it launched no Triton kernel, and others need a GPU, or binaries= with their built file"
             stand_in = self.watch.environment.stand_in
-            reasons = gaps or [no_gpu if stand_in and stand_in.gpu_used else _NOTHING_SEEN]
+            reasons = gaps or [
+                Gap.of(GapKind.NOTHING_SEEN, no_gpu if stand_in and stand_in.gpu_used else _NOTHING_SEEN)
+            ]
             return (
                 "partly-checked" if self.watch.references_checked or self.inspection.without_code else "not-checked",
                 reasons,
             )
         unrecorded = [] if self.watch.settings.update else sorted(seen - self.baseline.keys())
-        new = [f"no baseline for {arch}; record it with --kernelpro-update" for arch in unrecorded]
+        new = [
+            Gap.of(GapKind.UNRECORDED, f"no baseline for {arch}; record it with --kernelpro-update")
+            for arch in unrecorded
+        ]
         if not regressed and not any(gate.compared for gate in gates.values()):
             return "partly-checked" if gaps else "new", [*gaps, *new] or (
-                [] if self.watch.settings.update else [_NOT_RECORDED]
+                [] if self.watch.settings.update else [Gap.of(GapKind.UNRECORDED, _NOT_RECORDED)]
             )
         return "partly-checked" if gaps or new else "checked", [*gaps, *new]
 

@@ -43,6 +43,8 @@ class Entry:
     kernels: dict[str, Recorded] = field(default_factory=dict)
     calls: dict[str, dict[str, Value]] = field(default_factory=dict)
     toolchain: dict[str, str] = field(default_factory=dict)
+    # What was not compared when it was recorded, as `gaps.as_stored` gives it.
+    gaps: tuple[str, ...] = ()
 
 
 # By test, then by architecture.
@@ -139,7 +141,7 @@ def _parse_form(data: Any, arch: str, place: str) -> Form:
 def _parse_entry(data: dict[str, Any], arch: str, place: str) -> Entry:
     if Target(arch).vendor is None:
         raise ValueError(f"at '{place}': expected an architecture such as sm_90 or x86_64")
-    if unknown := sorted(data.keys() - {"kernels", "calls", "toolchain"}):
+    if unknown := sorted(data.keys() - {"kernels", "calls", "toolchain", "gaps"}):
         raise ValueError(f"at '{place}': unknown key '{unknown[0]}'")
     kernels = {}
     for name, kernel in _typed(data.get("kernels", {}), dict, f"{place} > kernels").items():
@@ -154,7 +156,8 @@ def _parse_entry(data: dict[str, Any], arch: str, place: str) -> Entry:
         name: _parse_traits(call, CALL_TRAITS, f"{place} > {name}")
         for name, call in _typed(data.get("calls", {}), dict, f"{place} > calls").items()
     }
-    return Entry(kernels, calls, _typed(data.get("toolchain", {}), dict, f"{place} > toolchain"))
+    gaps = tuple(_typed(gap, str, f"{place} > gaps") for gap in _typed(data.get("gaps", []), list, f"{place} > gaps"))
+    return Entry(kernels, calls, _typed(data.get("toolchain", {}), dict, f"{place} > toolchain"), gaps)
 
 
 def _form_json(form: Form, arch: str) -> dict[str, Any]:
@@ -168,7 +171,7 @@ def _entry_json(entry: Entry, arch: str) -> dict[str, Any]:
         | ({"builds": kernel.builds} if kernel.builds > 1 else {})
         for name, kernel in entry.kernels.items()
     }
-    parts = {"kernels": kernels, "calls": entry.calls, "toolchain": entry.toolchain}
+    parts = {"kernels": kernels, "calls": entry.calls, "toolchain": entry.toolchain, "gaps": list(entry.gaps)}
     return {name: part for name, part in parts.items() if part}
 
 
@@ -185,7 +188,11 @@ def _lay_out(value: Any, indent: str, key: str = "") -> str:
 
 def dumps(baseline: Baseline) -> str:
     tests = {
-        test: {arch: _entry_json(entry, arch) for arch, entry in entries.items() if entry.kernels or entry.calls}
+        test: {
+            arch: _entry_json(entry, arch)
+            for arch, entry in entries.items()
+            if entry.kernels or entry.calls or entry.gaps
+        }
         for test, entries in baseline.items()
     }
     return (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_kernelpro.diagnose.rulebook import NOT_REACHED, Rulebook, Subject
 from pytest_kernelpro.gate.baseline import READER, Entry, Form, Recorded
+from pytest_kernelpro.gate.gaps import Gap, GapKind
 from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
 
 
@@ -15,10 +16,12 @@ class GateResult:
     improvements: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Why something has not been compared.
-    gaps: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
     # Kernels of the baseline that this run could not have seen, which an update must keep.
     out_of_sight: list[str] = field(default_factory=list)
     compared: int = 0
+    # Notes on what the baseline lacks and can do without. An update makes them void.
+    unrecorded: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Gate:
         new = [name for name in current if name not in baseline.kernels]
         for name, recorded in baseline.kernels.items():
             if name not in current and (excuse := self.excuse(name, recorded)):
-                result.gaps.append(f"{name} is in the baseline, but {excuse}")
+                result.gaps.append(Gap.of(GapKind.OUT_OF_SIGHT, f"{name} is in the baseline, but {excuse}", name))
                 result.out_of_sight.append(name)
         gone = [name for name in baseline.kernels if name not in current and name not in result.out_of_sight]
         successors = self._successors({name: baseline.kernels[name] for name in gone}, {n: current[n] for n in new})
@@ -60,8 +63,11 @@ class Gate:
                 # The first reader passed over templates and ifuncs, which must not make an old baseline incomplete.
                 unseen_before = first.origin == "cpu" and READER not in baseline.toolchain
                 minor = first.origin == "library" or unseen_before or _is_incidental(first.origin, first.reading.traits)
-                where = result.notes if minor else result.gaps
-                where.append(f"{name} is not in the baseline for {self.arch}; add it with --kernelpro-update")
+                text = f"{name} is not in the baseline for {self.arch}; add it with --kernelpro-update"
+                if minor:
+                    result.unrecorded.append(text)
+                else:
+                    result.gaps.append(Gap.of(GapKind.UNRECORDED, text, name))
         self._compare_calls(baseline, calls, result)
         if changes := _toolchain_changes(baseline.toolchain, toolchain):
             result.findings = [dataclasses.replace(finding, note=changes) for finding in result.findings]
@@ -129,7 +135,7 @@ class Gate:
         for call in calls:
             name = call.name if call.name in baseline.calls or not gone else gone.pop(0)
             if name not in baseline.calls:
-                result.notes.append(
+                result.unrecorded.append(
                     f"the launches of {call.name} are not in the baseline; add them with --kernelpro-update"
                 )
                 continue

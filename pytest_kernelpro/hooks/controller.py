@@ -23,6 +23,7 @@ from pytest_kernelpro.publish import actions
 from pytest_kernelpro.report import files, terminal
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.storage import scratch_folder
+from pytest_kernelpro.wording import counted
 
 
 class Controller:
@@ -32,6 +33,7 @@ class Controller:
         self._updates: dict[Path, baseline.Baseline] = {}
         # By test file, the names that it defines.
         self._defined: dict[Path, list[str]] = {}
+        self._with_known_gaps: set[str] = set()
         self._lines: list[str] = []
         self._errors: list[str] = []
         self._annotations: list[str] = []
@@ -65,6 +67,8 @@ class Controller:
             self._errors = [message.usage_error]
             return
         self._results[message.result.id] = message.result
+        if message.has_known_gaps:
+            self._with_known_gaps.add(message.result.id)
         benchmark_adapter.submit(self._config, message.result, message.params)
         if message.entries:
             self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
@@ -111,6 +115,10 @@ class Controller:
 
     def _write(self, session: pytest.Session) -> None:
         settings = self._settings
+        if self._with_known_gaps:
+            self._lines.append(
+                f"the baseline records a skip or a gap for {counted(len(self._with_known_gaps), 'test')}"
+            )
         for test_file, updates in self._updates.items():
             if baseline.merge_into(test_file, updates, self._defined.get(test_file, ())):
                 self._lines.append(f"baseline written: {self._shown(baseline.path_for(test_file))} (commit it)")
@@ -128,7 +136,11 @@ class Controller:
             )
         if (settings.ask or settings.tell) and not any(result.searches for result in results):
             self._lines.append("NO PROMPT was written and no reply read: no passing test has optimize=True")
-        if not results and settings.strict and session.exitstatus == pytest.ExitCode.OK:
+        compared = any(result.outcome == "checked" for result in results) or self._with_known_gaps
+        is_vacuous = not results or (settings.all and not settings.update and not compared)
+        if results and is_vacuous:
+            self._lines.append("NOTHING WAS CHECKED in full: record a baseline with --kernelpro-update")
+        if is_vacuous and settings.strict and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if os.environ.get(WORKER_VARIABLE):  # the gate on a candidate's tree is not this job's verdict
             return

@@ -22,6 +22,8 @@ class Message:
     entries: dict[str, Entry] = field(default_factory=dict)
     params: dict[str, Any] | None = None
     usage_error: str = ""
+    # Whether it has a skip or a gap, and the baseline records that.
+    has_known_gaps: bool = False
 
     def attach_to(self, report: pytest.TestReport) -> None:
         report.kernelpro = json.dumps(self, default=vars)  # type: ignore[attr-defined]

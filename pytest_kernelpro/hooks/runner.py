@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_kernelpro.capture.inspection import loaded_libraries
-from pytest_kernelpro.check.environment import Environment
+from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
+from pytest_kernelpro.gate.coverage import Coverage, with_code
+from pytest_kernelpro.gate.gaps import Gap, GapKind
 from pytest_kernelpro.hooks.benchmark_adapter import wants_times
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER, Meeting
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
@@ -43,6 +45,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _SETTINGS = pytest.StashKey[Settings]()
+
+
+def is_marked(item: pytest.Item) -> bool:
+    return bool(item.get_closest_marker("kernelpro")) or "kernelpro" in getattr(item, "fixturenames", ())
 
 
 class ItemHooks:
@@ -145,12 +151,8 @@ class ItemHooks:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        marked = [
-            item
-            for item in items
-            if item.get_closest_marker("kernelpro") or "kernelpro" in getattr(item, "fixturenames", ())
-        ]
         try:
+            marked = list(filter(self._is_watched, items))
             for item in marked:
                 item.stash[_SETTINGS] = self._settings_of(item)
                 self._load_baseline(baseline.path_for(item.path))
@@ -165,6 +167,15 @@ class ItemHooks:
         searches = any(item.stash[_SETTINGS].optimize and item.stash[_SETTINGS].budget != 0 for item in marked)
         if searches and self._may_search and not self._environment.stand_in and not self._config.option.collectonly:
             warm_parent().preload()  # while the tests run
+
+    def _is_watched(self, item: pytest.Item) -> bool:
+        # A worker is not told of --kernelpro-all, so on a patched tree the baseline says what is gated.
+        return (
+            is_marked(item) or self._environment.settings.all or (not self._may_search and bool(self._recorded(item)))
+        )
+
+    def _recorded(self, item: pytest.Item) -> dict[str, baseline.Entry]:
+        return self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
 
     def _settings_of(self, item: pytest.Item) -> Settings:
         settings, rules = self._environment.settings, self._environment.rules
@@ -236,37 +247,47 @@ class ItemHooks:
         error: pytest.ExceptionInfo[BaseException] | None,
         watch: Watch | None,
     ) -> None:
-        settings, check = item.stash[_SETTINGS], None
+        settings, recorded, check = item.stash[_SETTINGS], self._recorded(item), None
         stopped = self._why_it_stopped(error, watch) if report.failed and error else ""
         if watch and (report.passed or stopped):
             report.outcome, report.longrepr = "passed", None
-            recorded = self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
-            check = Check(item.nodeid, watch, recorded, stopped, lambda: self._run_again(item))
+            check = Check(item.nodeid, watch, with_code(recorded), stopped, lambda: self._run_again(item))
             result = self._result_of(check)
-        elif stopped:
-            report.outcome, report.longrepr = (
-                "skipped",
-                (str(item.path), item.location[1] or 0, f"needs a GPU, {stopped}"),
-            )
-            result = TestResult(item.nodeid, "not-checked", reasons=(f"its set-up needs a GPU, {stopped}",))
+            gaps = check.gaps
+        elif report.failed and not stopped:
+            result, gaps = TestResult(item.nodeid, "not-checked", passed=False, reasons=("the test itself failed",)), []
         else:
-            result = TestResult(
-                item.nodeid, "not-checked", passed=not report.failed, reasons=(self._why_not_run(report),)
-            )
+            if stopped:
+                report.outcome = "skipped"
+                report.longrepr = (str(item.path), item.location[1] or 0, f"needs a GPU, {stopped}")
+            gaps = [self._why_not_run(report, stopped)]
+            result = TestResult(item.nodeid, "not-checked", reasons=(str(gaps[0]),))
+        seen = check.entries if check else {}
+        coverage = Coverage(recorded, list(seen) or self._environment.gpu_arches or [CPU_ARCH], gaps)
+        launched_nothing = [gap.kind for gap in gaps] == [GapKind.NOTHING_SEEN] and not result.findings
+        if not (is_marked(item) or recorded) and (
+            launched_nothing or not (result.passed or (watch and watch.recorder.sightings))
+        ):
+            return
+        # A fault of the plugin's, or a failure to time another commit, is no gap that a baseline can record.
+        may_have_gaps = settings.all and bool(gaps) and set(result.reasons) <= set(gaps)
+        is_known = may_have_gaps and (settings.update or coverage.is_as_recorded)
         if not hasattr(report, "wasxfail"):
-            result = with_verdict(result, settings, self._environment.rules)
+            excused = is_known or (may_have_gaps and not is_marked(item) and not coverage.is_lost)
+            result = with_verdict(result, settings, self._environment.rules, excused=excused)
         if check and check.is_done and self._may_search:
             result = self._count_and_search(result, check, time.monotonic() - self._test_began)
         _log.debug("%s is %s; blocked by %s; %s", result.id, result.outcome, result.blocked_by, result.reasons)
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
-        records = settings.update and set(result.blocked_by) <= {NOT_CHECKED}
+        records = settings.update and set(result.blocked_by) <= {NOT_CHECKED} and bool(seen or gaps)
+        entries = coverage.updated(seen, accept=settings.all) if records else {}
         params = getattr(getattr(item, "callspec", None), "params", None)
         plain = params and {
             name: value if isinstance(value, int | float | str) else repr(value) for name, value in params.items()
         }
-        Message(result, str(item.path), check.entries if check and records else {}, plain).attach_to(report)
+        Message(result, str(item.path), entries, plain, has_known_gaps=is_known).attach_to(report)
 
     def _result_of(self, check: Check) -> TestResult:
         try:
@@ -276,6 +297,7 @@ class ItemHooks:
             where = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"kernelpro itself failed at {Path(where.filename).name}:{where.lineno}: {exception_line(error)}"
             check.entries.clear()
+            check.gaps.clear()
             check.is_done = False
             return TestResult(check.test_id, "not-checked", reasons=(reason,), findings=tuple(check.watch.findings))
 
@@ -299,14 +321,14 @@ class ItemHooks:
         place = f"{project.relative(own[-1].path) or own[-1].path}:{own[-1].lineno + 1}"
         return f"at {place}: {exception_line(error.value, 120)}"
 
-    def _why_not_run(self, report: pytest.TestReport) -> str:
-        if report.failed:
-            return "the test itself failed"
+    def _why_not_run(self, report: pytest.TestReport, stopped: str) -> Gap:
+        if stopped:
+            return Gap.of(GapKind.STOPPED, f"its set-up needs a GPU, {stopped}", "set-up")
         if hasattr(report, "wasxfail"):
-            return "the test is expected to fail"
+            return Gap.of(GapKind.XFAIL, "the test is expected to fail")
         reason = str(report.longrepr[2]).removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else ""
-        blind = not self._environment.gpu_arches
-        return f"skipped ({reason})" + ("; --kernelpro-target=sm_90 checks GPU code without a GPU" if blind else "")
+        hint = "" if self._environment.gpu_arches else "; --kernelpro-target=sm_90 checks GPU code without a GPU"
+        return Gap.of(GapKind.SKIPPED, f"skipped ({reason}){hint}")
 
     def _run_again(self, item: pytest.Item) -> list[CallLaunches] | None:
         settings = dataclasses.replace(item.stash[_SETTINGS], optimize=False, against=None)

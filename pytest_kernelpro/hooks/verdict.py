@@ -18,11 +18,11 @@ def result_of(check: Check, other_commit: Callable[[], Path]) -> TestResult:
     return _with_other_commit(result, check, other_commit) if check.watch.settings.against else result
 
 
-def with_verdict(result: TestResult, settings: Settings, rules: Rulebook) -> TestResult:
-    """Apply --kernelpro-strict, and list the rules that fail the test."""
+def with_verdict(result: TestResult, settings: Settings, rules: Rulebook, *, excused: bool = False) -> TestResult:
+    """Apply --kernelpro-strict unless its gaps are `excused`, and list the rules that fail the test."""
     findings = list(result.findings)
     recording = settings.update and result.outcome == "new"
-    if settings.strict and result.outcome != "checked" and result.passed and not recording:
+    if settings.strict and result.outcome != "checked" and result.passed and not (recording or excused):
         message = f"the test is {result.outcome}: {'; '.join(result.reasons)}"
         findings[:0] = rules.waived([rules.failure(NOT_CHECKED, message)], settings.waive)
     blocked_by = tuple(dict.fromkeys(finding.code for finding in findings if finding.blocks))

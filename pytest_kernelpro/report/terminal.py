@@ -90,7 +90,7 @@ def _under_headings(blocks: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[s
 
 def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> Iterator[str]:
     if not results:
-        yield "NOTHING WAS CHECKED: no test that ran has the kernelpro marker or fixture"
+        yield "NOTHING WAS CHECKED: no test that ran has the marker or the fixture, or a kernel under --kernelpro-all"
     sections = [
         _grouped(("\n".join(finding_lines(f)), r.id) for r in results for f in r.findings if not f.blocks),
         _grouped((f"improved: {text}", r.id) for r in results for text in r.improvements),
