@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from pytest_kernelpro import cli
+from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
+from pytest_kernelpro.report.files import read_results
 
 DOUBLE = "def double(x):\n    return x + x\n"
 
@@ -86,6 +88,19 @@ def test_from_new_to_checked_to_blocked_to_accepted(project):
     assert project.run("--kernelpro-update").status == 0
     improved = project.edit("kernel.py", "(x + 1) * 2 - 2", "x + x").run("--kernelpro")
     assert improved.status == 0 and "lock that in with --kernelpro-update" in improved.test["improvements"][0]
+
+
+def test_on_a_patched_tree_a_regression_is_recorded_and_shown_but_does_not_block(project):
+    write_test(project).run("--kernelpro-update")
+    recorded = project.read("__kernelpro__/test_kernel.json")
+    project.edit("kernel.py", "x + x", "(x + 1) * 2 - 2").env[WORKER_VARIABLE] = GATE_ONLY
+
+    assert project.run().status == 0
+
+    (result,) = read_results(project.root / WORKER_REPORT_FOLDER)[0]
+    (given_up,) = [finding for finding in result.findings if finding.kind == "regression"]
+    assert (given_up.code, given_up.waived, result.blocked_by) == ("KP301", "the patch updates the baseline", ())
+    assert project.read("__kernelpro__/test_kernel.json") != recorded
 
 
 @pytest.fixture(scope="module")

@@ -43,6 +43,8 @@ class Check:
     is_done: bool = False
     # The reasons for its outcome.
     gaps: list[Gap] = field(default_factory=list)
+    # If given, the regressions that an update accepts stay among the findings, waived for this reason.
+    accepted_because: str = ""
 
     def run(self) -> TestResult:
         watch, rules = self.watch, self.watch.environment.rules
@@ -69,14 +71,17 @@ class Check:
         gaps += [gap for gate in gates.values() for gap in gate.gaps]
         notes = [*watch.notes, *(note for record in watch.calls for note in record.notes)]
         notes += [note for gate in gates.values() for note in gate.notes]
+        accepted: list[Finding] = []
         if watch.settings.update:
+            if self.accepted_because:
+                accepted = [dataclasses.replace(finding, waived=self.accepted_because) for finding in regressions]
             notes += [f"accepted: {finding.code} {finding.message}" for finding in regressions]
             regressions, gaps = [], left_after_update(gaps)
         else:
             notes += [note for gate in gates.values() for note in gate.unrecorded]
 
         failures = [*watch.findings, *self._missing_code(), *self._unmet_expectations(gaps), *regressions]
-        findings = ranked(rules.waived(failures, watch.settings.waive))
+        findings = ranked([*rules.waived(failures, watch.settings.waive), *accepted])
         outcome, self.gaps = self._outcome(gates, gaps, bool(regressions))
         self._record(gates)
         self.is_done = True

@@ -252,6 +252,7 @@ class ItemHooks:
         if watch and (report.passed or stopped):
             report.outcome, report.longrepr = "passed", None
             check = Check(item.nodeid, watch, with_code(recorded), stopped, lambda: self._run_again(item))
+            check.accepted_because = "" if self._may_search else "the patch updates the baseline"
             result = self._result_of(check)
             gaps = check.gaps
         elif report.failed and not stopped:
