@@ -1,11 +1,12 @@
 """Settings from pyproject.toml, the command line and the marker. The marker beats a flag, and a flag the file."""
 
 import dataclasses
+import difflib
 import functools
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -201,20 +202,29 @@ def _table(document: dict[str, Any], *keys: str) -> dict[str, Any]:
     return document
 
 
+def _is_like(written: str, name: str) -> bool:
+    return difflib.SequenceMatcher(None, written.lower(), name).ratio() >= 0.75
+
+
+def _is_meant_for_us(name: str, table: dict[str, Any]) -> bool:
+    """Other tools have names such as `kernels` and `kernprof`, so a name that is only near needs a setting in it."""
+    bare = re.sub(r"^pytest|[-_ .]", "", name.lower())
+    has_a_setting = any(key.replace("-", "_") in FILE_SETTINGS for key in table)
+    return bare == "kernelpro" or (_is_like(bare, "kernelpro") and has_a_setting)
+
+
 def _misnamed_tables(document: dict[str, Any]) -> Iterator[str]:
     """Passed over, such a table would take `strict = true` with it. Deeper down the name is a dependency's."""
-    for above in ((), ("tool",), ("tools",), ("tool", "pytest")):
+    tools = [(key,) for key in document if _is_like(key, "tool")]
+    for above in ((), *tools, ("tool", "pytest"), ("tool", "pytest", "ini_options")):
         for key, value in _table(document, *above).items():
-            is_ours = re.fullmatch(r"(pytest[-_]?)?kernel[-_]?pro", key, re.IGNORECASE) and isinstance(value, dict)
-            if is_ours and (*above, key) != ("tool", "kernelpro"):
+            if isinstance(value, dict) and _is_meant_for_us(key, value) and (*above, key) != ("tool", "kernelpro"):
                 yield ".".join((*above, key))
 
 
-def from_project(root: Path) -> Settings:
-    """The settings in the pyproject.toml of `root`."""
-    path = root / "pyproject.toml"
+def _our_table(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
-        return Settings()
+        return None
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
@@ -225,10 +235,40 @@ def from_project(root: Path) -> Settings:
         raise ConfigError(f"{path}: nested too deeply; no setting has more than two levels") from None
     if misnamed := next(_misnamed_tables(document), None):
         raise ConfigError(f"{path}: [{misnamed}] would not be read; call it [tool.kernelpro]")
-    table = _table(document, "tool").get("kernelpro", {})
-    if not isinstance(table, dict):
+    table = _table(document, "tool").get("kernelpro")
+    if not isinstance(table, dict | None):
         raise ConfigError(f"{path}: tool.kernelpro must be a table, written as [tool.kernelpro]")
-    return _overlay(Settings(), table, FILE_SETTINGS, "setting", f"{path} [tool.kernelpro]")
+    return table
+
+
+def _nearest_file(place: Path) -> Path | None:
+    """The first pyproject.toml with our table, from there up to the top of the repository."""
+    start = Path(os.path.normpath(place.absolute()))
+    for folder in (start, *start.parents):
+        if _our_table(folder / "pyproject.toml") is not None:
+            return folder / "pyproject.toml"
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+def from_project(root: Path, tests: Iterable[Path] = ()) -> Settings:
+    """The settings in the pyproject.toml of `root` or above it; or else above the tests, where the root has moved."""
+    nearest = _nearest_file(root)
+    paths = [nearest] if nearest else sorted(set(filter(None, map(_nearest_file, set(tests)))))
+    if not paths:
+        return Settings()
+    if len(paths) > 1:
+        raise ConfigError(
+            f"{paths[0]} and {paths[1]} both have [tool.kernelpro]; run each project's tests on their own"
+        )
+    (path,) = paths
+    table = _our_table(path) or {}
+    settings = _overlay(Settings(), table, FILE_SETTINGS, "setting", f"{path} [tool.kernelpro]")
+    if path.parent.resolve() == root.resolve():
+        return settings
+    rules = tuple(str(path.parent / folder) for folder in settings.rules)
+    return dataclasses.replace(settings, rules=rules, report=str(path.parent / settings.report))
 
 
 def with_flags(base: Settings, flags: Mapping[str, object]) -> Settings:

@@ -1,7 +1,6 @@
 """Kills, full disks, rival runs and broken tools: what was stored stays whole, and nothing passes unchecked."""
 
 import errno
-import json
 import multiprocessing
 import os
 import resource
@@ -192,7 +191,7 @@ def test_a_crashed_xdist_worker_removes_no_entry_even_of_a_generated_test(projec
     outcome = project.run("--kernelpro-update", "-n", "1", "--max-worker-restart=0")
 
     assert outcome.status != 0 and "crashed while running" in outcome.output
-    kept = json.loads(project.read("__kernelpro__/test_x.json"))["tests"]
+    kept = baseline.load(project.root / "__kernelpro__/test_x.json")
     assert list(kept) == ["test_crashes", "test_generated", "test_named"], outcome.output
     lost = next(test for test in outcome.tests if test["id"].endswith("test_crashes"))
     assert (lost["outcome"], lost["passed"], lost["reasons"]) == ("not-checked", False, ["its xdist worker crashed"])

@@ -1,6 +1,5 @@
 """Settings, rules, baselines and diffs: as people save them, and with the mistakes that people make."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -64,6 +63,9 @@ def test_the_marker_beats_a_flag_and_a_flag_beats_the_file(tmp_path):
         ('target = "H100"', "give its architecture"),
         ("[tool.pytest-kernelpro]\nstrict = true", r"\[tool.pytest-kernelpro\] would not be read"),
         ("[kernelpro]\nstrict = true", r"\[kernelpro\] would not be read"),
+        ("[tool.kernelpor]\nstrict = true", r"\[tool.kernelpor\] would not be read"),
+        ("[tol.kernalpro]\nstrict = true", r"\[tol.kernalpro\] would not be read"),
+        ("[tool.pytest.ini_options.kernelpro]", "would not be read"),
         ('ray_address = "head"', 'expected "auto", "host:port"'),
     ],
     ids=lambda value: value[:20],
@@ -72,6 +74,22 @@ def test_a_bad_setting(tmp_path, line, message):
     (tmp_path / "pyproject.toml").write_text(f"[tool.kernelpro]\n{line}\n")
     with pytest.raises(ConfigError, match=rf"pyproject\.toml.*{message}"):
         configuration.from_project(tmp_path)
+
+
+def test_settings_are_found_above_the_root_or_the_tests_but_not_outside_the_repository(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name / "tests").mkdir(parents=True)
+        others = "[tool.kernels.dependencies]\n[tool.kernprof]\nview = true\n"
+        (tmp_path / name / "pyproject.toml").write_text(f'{others}[tool.kernelpro]\nstrict = true\nrules = "own"')
+    (tmp_path / "a/tests/pyproject.toml").write_text("[tool.ruff]")
+    (tmp_path / "a/vendored/.git").mkdir(parents=True)
+
+    above = configuration.from_project(tmp_path / "a/tests")
+    assert (above.strict, above.rules) == (True, (str(tmp_path / "a/own"),))
+    assert configuration.from_project(tmp_path, [tmp_path / "a/tests/test_x.py"]) == above
+    assert not configuration.from_project(tmp_path / "a/vendored").strict
+    with pytest.raises(ConfigError, match="both have"):
+        configuration.from_project(tmp_path, [tmp_path / "a", tmp_path / "b"])
 
 
 def test_a_dependency_of_the_same_name_is_no_setting_and_a_tilde_is_home(tmp_path, monkeypatch):
@@ -177,10 +195,10 @@ def test_an_update_keeps_a_baselines_line_ends_and_leaves_a_bad_or_huge_one_alon
     baseline.merge_into(test_file, {"test_a[2]": entry})
     assert path.read_bytes().count(b"\r\n") == path.read_bytes().count(b"\n") and len(baseline.load(path)) == 2
 
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 3}')
     with pytest.raises(ConfigError, match="newer"):
         baseline.merge_into(test_file, {"test_a[3]": entry})
-    assert path.read_text() == '{"format": 2}'
+    assert path.read_text() == '{"format": 3}'
 
     os.truncate(path, 1 << 36)  # sparse, and far too large to read
     with pytest.raises(ConfigError, match="larger than 64 MiB"):
@@ -191,7 +209,8 @@ def test_an_update_keeps_a_baselines_line_ends_and_leaves_a_bad_or_huge_one_alon
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "format 2 is newer.*Upgrade"),
+        ('"format": 1', '"format": 3', "format 3 is newer.*Upgrade"),
+        ('"store_bits": 128', '"store_bits": 128, "store_bits": 32', "'store_bits' occurs twice"),
         ('"load_bits": 128', '"load_bits": "128"', "load_bits': expected a whole number.*--kernelpro-update"),
         ('"load_bits"', '"lode_bits"', "unknown trait 'lode_bits'"),
         ('"sm_90"', '"hopper"', "expected an architecture"),
@@ -216,7 +235,7 @@ def test_an_update_keeps_other_tests_and_drops_only_deleted_ones(tmp_path):
 
     baseline.merge_into(test_file, {"test_c": entry})
 
-    assert list(json.loads(baseline.path_for(test_file).read_text())["tests"]) == ["test_c", "test_größe"]
+    assert list(baseline.load(baseline.path_for(test_file))) == ["test_c", "test_größe"]
 
 
 TEXTS = st.lists(st.sampled_from(["a", "b", "", "-- x", "++ y", "\f", "é", "@@ -1 +1 @@"]), max_size=14)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from pytest_kernelpro import cli
+from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.keys import GATE_ONLY, WORKER_REPORT_FOLDER, WORKER_VARIABLE
 from pytest_kernelpro.report.files import read_results
 
@@ -255,7 +256,10 @@ def test_a_serial_run_xdist_and_merged_shards_agree(project, monkeypatch):
     serial, expected = record([]), verdicts()
 
     assert [test["blocked_by"] for test in expected] == [[], [], ["KP301"]]
-    assert (serial[0], list(json.loads(serial[1])["tests"])) == (1, ["test_other", "test_steps[1]"])
+    assert (serial[0], list(baseline.load(project.root / "__kernelpro__/test_kernel.json"))) == (
+        1,
+        ["test_other", "test_steps[1]"],
+    )
     assert record(["-n", "2"]) == serial and verdicts() == expected
     assert record(["-k", "steps", "--kernelpro-report=1"], ["-k", "other", "--kernelpro-report=2"]) == serial
     shards = [str(project.root / name) for name in "12"]

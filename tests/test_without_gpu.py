@@ -1,8 +1,8 @@
 """--kernelpro-target: ordinary GPU tests on a machine with no GPU."""
 
-import json
-
 import pytest
+
+from pytest_kernelpro.gate import baseline
 
 TARGET = "--kernelpro-target=sm_90"
 HEADER = (
@@ -107,13 +107,11 @@ def test_after_a_stop_the_rest_is_compiled_from_the_baseline(project):
 def test_each_target_has_its_own_entry_and_a_toolchain_change_is_named(project):
     targets = ["--kernelpro-target=8.0", "--kernelpro-target=SM_100,sm120"]
     project.copy("gate/autotuned").run(*targets, "--kernelpro-update")
-    entries = json.loads(project.read("__kernelpro__/test_kernel.json"))["tests"]["test_square"]
-    kinds = {arch: entry["kernels"]["square_kernel"]["forms"][0]["tensor_cores"] for arch, entry in entries.items()}
+    entries = baseline.load(project.root / "__kernelpro__/test_kernel.json")["test_square"]
+    kinds = {arch: entry.kernels["square_kernel"].forms[0].traits["tensor_cores"] for arch, entry in entries.items()}
     assert kinds == {"sm_80": "HMMA bf16", "sm_100": "UTCHMMA 16-bit", "sm_120": "HMMA bf16"}
 
-    project.edit(
-        "__kernelpro__/test_kernel.json", f'"triton": "{entries["sm_80"]["toolchain"]["triton"]}"', '"triton": "3.5.1"'
-    )
+    project.edit("__kernelpro__/test_kernel.json", f'"{entries["sm_80"].toolchain["triton"]}"', '"3.5.1"')
     outcome = project.edit("kernel.py", "tl.dot(left, right,", "tl.dot(left.to(tl.float32), right.to(tl.float32),").run(
         *targets
     )

@@ -14,8 +14,8 @@ from pytest_kernelpro.check.kernel_call import NOT_YET_READ
 from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.gate.baseline import READER, READER_VERSION, Entry, Recorded, entry_of
 from pytest_kernelpro.gate.compare import Gate, GateResult
+from pytest_kernelpro.gate.entry import READER, READER_VERSION, Entry, Recorded, entry_of
 from pytest_kernelpro.gate.gaps import Gap, GapKind, left_after_update
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
@@ -45,6 +45,8 @@ class Check:
     gaps: list[Gap] = field(default_factory=list)
     # If given, the regressions that an update accepts stay among the findings, waived for this reason.
     accepted_because: str = ""
+    # For a test with no baseline: given what it ran on an architecture, another case's entry that launched the same.
+    lookalike: Callable[[Entry, str], Entry | None] = lambda *_: None
 
     def run(self) -> TestResult:
         watch, rules = self.watch, self.watch.environment.rules
@@ -60,6 +62,9 @@ class Check:
                 why = why_not_counted(record.profile, watch.settings, rules, asked=watch.used_fixture) or NOT_YET_READ
                 record.profile = dataclasses.replace(record.profile, why_no_counters=why)
 
+        if not self.baseline:
+            found = {arch: self.lookalike(self._entry(arch), arch) for arch in dict.fromkeys(self._arches_seen())}
+            self.baseline = {arch: entry for arch, entry in found.items() if entry}
         gates = self._gate()
         if not watch.used_fixture and any(
             f.subject in {c.name for c in self.calls} for g in gates.values() for f in g.findings
@@ -251,13 +256,16 @@ class Check:
             )
         return "partly-checked" if gaps or new else "checked", [*gaps, *new]
 
+    def _entry(self, arch: str) -> Entry:
+        kernels = [kernel for kernel in self.inspection.kernels if kernel.arch == arch]
+        return entry_of(kernels, [call for call in self.calls if call.arch == arch], self._toolchain(arch))
+
     def _record(self, gates: dict[str, GateResult]) -> None:
         """What this run could not have seen stays as it was recorded."""
         environment = self.watch.environment
         for arch in self._arches():
             old = self.baseline.get(arch, Entry())
-            kernels = [kernel for kernel in self.inspection.kernels if kernel.arch == arch]
-            entry = entry_of(kernels, [call for call in self.calls if call.arch == arch], self._toolchain(arch))
+            entry = self._entry(arch)
             unseen = {name: old.kernels[name] for name in gates[arch].out_of_sight} if arch in gates else old.kernels
             blind = is_gpu(arch) and (environment.stand_in or environment.tracer_problem)
             self.entries[arch] = dataclasses.replace(

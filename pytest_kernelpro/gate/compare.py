@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_kernelpro.diagnose.rulebook import NOT_REACHED, Rulebook, Subject
-from pytest_kernelpro.gate.baseline import READER, Entry, Form, Recorded
+from pytest_kernelpro.gate.entry import READER, Entry, Form, Recorded
 from pytest_kernelpro.gate.gaps import Gap, GapKind
 from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
 
@@ -73,11 +73,11 @@ class Gate:
             result.findings = [dataclasses.replace(finding, note=changes) for finding in result.findings]
         return result
 
-    def _subject(self, name: str, of: Form | Reading) -> Subject:
-        return Subject.of(name, self.arch, of if isinstance(of, Reading) else Reading(of.traits))
-
     def _regressions(self, name: str, was: Form | Reading, now: Form | Reading) -> list[Finding]:
-        return self.rules.regressions(self._subject(name, was), self._subject(name, now))
+        """A trait that one side lacks, because an earlier release recorded it, counts as unchanged."""
+        evidence = now.evidence if isinstance(now, Reading) else {}
+        before, after = Reading(now.traits | was.traits), Reading(was.traits | now.traits, evidence)
+        return self.rules.regressions(Subject.of(name, self.arch, before), Subject.of(name, self.arch, after))
 
     def _successors(self, gone: dict[str, Recorded], new: dict[str, list[Kernel]]) -> dict[str, str]:
         """Pair vanished names with new ones, most alike first. A fall back to library kernels is no rename."""
@@ -99,14 +99,15 @@ class Gate:
         if len(readings) == len(recorded.forms) == 1 and self._is_unchanged(name, recorded.forms[0], readings[0]):
             return
         # Every recorded form must live on in some build. Unless builds were added, none may be worse than all forms.
-        lost = [(form, readings) for form in recorded.forms]
+        forms = list({str(sorted(form.traits.items())): form for form in recorded.forms}.values())
+        lost = [(form, readings) for form in forms]
         if len(builds) <= recorded.builds:
             lost += [
-                (min(recorded.forms, key=lambda form: _difference(form, reading)), [reading])
+                (min(forms, key=lambda form: _difference(form, reading)), [reading])
                 for reading in readings
-                if all(self._regressions(name, form, reading) for form in recorded.forms)
+                if all(self._regressions(name, form, reading) for form in forms)
             ]
-        findings: dict[str, Finding] = {}
+        findings = {finding.code: finding for finding in self._by_signature(recorded, builds)}
         for form, options in lost:
             if all(self._regressions(name, form, reading) for reading in options) and not self._could_win(name, form):
                 nearest = min(options, key=lambda reading: _difference(form, reading))
@@ -114,7 +115,16 @@ class Gate:
         result.findings += findings.values()
         if not findings:
             for reading in readings:
-                self._note_improvement(name, recorded.forms, reading, result)
+                self._note_improvement(name, forms, reading, result)
+
+    def _by_signature(self, recorded: Recorded, builds: list[Kernel]) -> Iterator[Finding]:
+        """A build that is launched as before may not become worse, even if another one has always been as bad."""
+        for build in builds if len(builds) > 1 else ():
+            own = (form for form in recorded.forms if form.signature and form.signature == build.signature)
+            verdicts = [self._regressions(build.name, form, build.reading) for form in own]
+            # Builds that differ only in what a signature leaves out cannot be told apart.
+            if verdicts and all(verdicts) and sum(each.signature == build.signature for each in builds) == 1:
+                yield from verdicts[0]
 
     def _is_unchanged(self, name: str, form: Form, reading: Reading) -> bool:
         """The usual case, for which the rules need to run only once."""
@@ -132,7 +142,7 @@ class Gate:
 
     def _compare_calls(self, baseline: Entry, calls: Sequence[CallLaunches], result: GateResult) -> None:
         gone = [name for name in baseline.calls if name not in {call.name for call in calls}]
-        for call in calls:
+        for call in sorted(calls, key=lambda call: not call.reading.traits["launches"]):  # these are the likelier heirs
             name = call.name if call.name in baseline.calls or not gone else gone.pop(0)
             if name not in baseline.calls:
                 result.unrecorded.append(

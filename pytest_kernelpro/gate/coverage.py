@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_kernelpro.gate.baseline import Entry
-from pytest_kernelpro.gate.gaps import Gap, are_among, as_stored, left_after_update
+from pytest_kernelpro.gate.entry import Entry
+from pytest_kernelpro.gate.gaps import Gap, GapKind, are_among, as_stored, left_after_update
 
 
 def with_code(recorded: Mapping[str, Entry]) -> dict[str, Entry]:
     """Without the entries that hold only a skip or a gap."""
-    return {arch: entry for arch, entry in recorded.items() if entry.kernels or entry.calls}
+    return {arch: entry for arch, entry in recorded.items() if entry.has_code}
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Coverage:
     def is_lost(self) -> bool:
         return bool(self.gaps and with_code(self.recorded)) and not self.is_as_recorded
 
-    def updated(self, seen: Mapping[str, Entry], *, accept: bool) -> dict[str, Entry]:
+    def updated(self, seen: Mapping[str, Entry], *, accept: bool, may_fail: bool = False) -> dict[str, Entry]:
         """The entries to store. Without `accept`, recorded gaps can close but none is added."""
         entries, gaps = dict(seen), Counter(as_stored(left_after_update(self.gaps)))
+        if may_fail:  # an xfail that has passed this time
+            gaps[str(GapKind.XFAIL)] = 1
         for arch in self.arches:
             old = self.recorded.get(arch, Entry())
             kept = tuple((gaps if accept else gaps & Counter(old.gaps)).elements())

@@ -3,19 +3,22 @@
 import dataclasses
 import json
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER
-from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
+from pytest_kernelpro.hooks.message import LATE_RESULTS, Borrowed, Message
+from pytest_kernelpro.hooks.survey import SURVEY, FileSurvey
+from pytest_kernelpro.hooks.unreached import Machine, Unreached
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.model import TestResult
@@ -27,8 +30,12 @@ from pytest_kernelpro.wording import counted
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+    def __init__(self, config: pytest.Config, settings: Settings, environment: Environment | None = None) -> None:
+        self._config, self._settings, self._environment = config, settings, environment
+        self.files: Sequence[FileSurvey] = ()
+        self.warnings: list[str] = []
+        self._borrowed: dict[str, list[Borrowed]] = {}
+        self._is_finished = False
         self._results: dict[str, TestResult] = {}
         self._updates: dict[Path, baseline.Baseline] = {}
         # By test file, the names that it defines.
@@ -70,10 +77,44 @@ class Controller:
         if message.has_known_gaps:
             self._with_known_gaps.add(message.result.id)
         benchmark_adapter.submit(self._config, message.result, message.params)
+        self._borrowed.setdefault(message.test_file, []).extend(message.borrowed)
         if message.entries:
-            self._updates.setdefault(Path(message.test_file), {})[message.result.id.partition("::")[2]] = (
-                message.entries
+            self._updates.setdefault(Path(message.test_file), {})[message.name] = message.entries
+
+    def _unreached(self) -> list[Unreached]:
+        if self._environment is None:
+            return []
+        machine = Machine(self._environment.gpu_arches, CPU_ARCH)
+        return [Unreached(file, machine, self._settings, self._environment.rules) for file in self.files]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        """A run that is cut short raises here, and says nothing about the tests that it has not reached."""
+        outcome = yield
+        self._is_finished = True
+        try:
+            for unreached in self._unreached() if self._writes and not self._errors else ():
+                for result, is_known in unreached.results(self._borrowed.get(unreached.file.path, ())):
+                    self._add_unreached(result, is_known)
+        except ConfigError as error:
+            self._errors.append(str(error))
+        return outcome
+
+    def _add_unreached(self, result: TestResult, is_known: bool) -> None:
+        """One that blocks is reported as a failed test, so that pytest and its other plugins count it."""
+        while result.id in self._results:
+            result = dataclasses.replace(result, id=f"{result.id} (as recorded)")
+        self._results[result.id] = result
+        if is_known:
+            self._with_known_gaps.add(result.id)
+        if result.blocked_by:
+            file, _, name = result.id.partition("::")
+            place, hook = (file, None, name), self._config.hook
+            hook.pytest_runtest_logstart(nodeid=result.id, location=place)
+            hook.pytest_runtest_logreport(
+                report=pytest.TestReport(result.id, place, {}, "failed", terminal.failure_text(result), "call")
             )
+            hook.pytest_runtest_logfinish(nodeid=result.id, location=place)
 
     @cached_property
     def _meeting_folder(self) -> Path:
@@ -100,7 +141,10 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object) -> None:
         """A worker of xdist has ended. One that crashed has no output."""
-        self.replace_results(getattr(node, "workeroutput", {}).get(LATE_RESULTS, ()))
+        output = getattr(node, "workeroutput", {})
+        self.replace_results(output.get(LATE_RESULTS, ()))
+        if SURVEY in output:
+            self.files = [from_json(FileSurvey, file) for file in json.loads(output[SURVEY])]
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._writes or (exitstatus == pytest.ExitCode.USAGE_ERROR and not self._results):
@@ -113,15 +157,36 @@ class Controller:
         if self._errors:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
+    def _write_baselines(self) -> None:
+        """On a patched tree only what the patch changes is written, because it becomes part of the patch."""
+        is_patched = bool(os.environ.get(WORKER_VARIABLE))
+        surveyed = {Path(unreached.file.path): unreached for unreached in self._unreached()}
+        for test_file in sorted(self._updates.keys() | surveyed.keys()):
+            path, updates = baseline.path_for(test_file), self._updates.get(test_file, {})
+            if not updates and not path.exists():
+                continue
+            dropped: list[str] = []
+            revise: Callable[[baseline.Baseline], baseline.Baseline] = dict
+            if unreached := surveyed.get(test_file):
+                updates = unreached.recorded_skips() | updates
+                revise = partial(unreached.revised, dropped=dropped, is_finished=self._is_finished)
+            defined = self._defined.get(test_file) if test_file in self._updates else None
+            if baseline.merge_into(test_file, updates, defined, revise=revise, keep_format=is_patched):
+                done = "written" if path.exists() else "removed"
+                self._lines.append(f"baseline {done}: {self._shown(path)} (commit it)")
+            if dropped:
+                more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+                self._lines.append(f"  no longer gated: {dropped[0]}{more}")
+            baseline.let_git_merge(path.parent)
+
     def _write(self, session: pytest.Session) -> None:
         settings = self._settings
         if self._with_known_gaps:
             self._lines.append(
                 f"the baseline records a skip or a gap for {counted(len(self._with_known_gaps), 'test')}"
             )
-        for test_file, updates in self._updates.items():
-            if baseline.merge_into(test_file, updates, self._defined.get(test_file, ())):
-                self._lines.append(f"baseline written: {self._shown(baseline.path_for(test_file))} (commit it)")
+        if settings.update:
+            self._write_baselines()
         folder = self._config.rootpath / settings.report
         results = [self._results[name] for name in sorted(self._results)]
         results = files.write_report(folder, results, settings.target, self._config.rootpath)
@@ -174,7 +239,7 @@ class Controller:
         folder = self._shown(self._config.rootpath / self._settings.report)
         verbose = self._config.option.verbose > 0
         summary = terminal.summary(list(self._results.values()), folder, verbose=verbose) if self._lines else ()
-        for line in (*summary, *self._lines):
+        for line in (*summary, *self.warnings, *self._lines):
             terminalreporter.line(actions.as_log_text(line) if actions.is_running() else line)
         for line in self._annotations:
             terminalreporter.line(line)

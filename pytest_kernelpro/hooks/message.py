@@ -6,12 +6,20 @@ from typing import Any
 
 import pytest
 
-from pytest_kernelpro.gate.baseline import Entry
+from pytest_kernelpro.gate.entry import Entry
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import TestResult
 
 # In an xdist worker's output: results whose searches ran after the last test.
 LATE_RESULTS = "kernelpro_late_results"
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """The entry that a case with none of its own was compared with."""
+
+    function: str
+    launches: str
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,9 @@ class Message:
     usage_error: str = ""
     # Whether it has a skip or a gap, and the baseline records that.
     has_known_gaps: bool = False
+    # In its file's baseline.
+    name: str = ""
+    borrowed: tuple[Borrowed, ...] = ()
 
     def attach_to(self, report: pytest.TestReport) -> None:
         report.kernelpro = json.dumps(self, default=vars)  # type: ignore[attr-defined]

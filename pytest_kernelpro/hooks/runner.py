@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +21,14 @@ from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.gate.coverage import Coverage, with_code
+from pytest_kernelpro.gate.entry import UNSETTLED, Entry
 from pytest_kernelpro.gate.gaps import Gap, GapKind
 from pytest_kernelpro.hooks.benchmark_adapter import wants_times
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER, Meeting
-from pytest_kernelpro.hooks.message import LATE_RESULTS, Message
-from pytest_kernelpro.hooks.verdict import result_of, with_verdict
+from pytest_kernelpro.hooks.message import LATE_RESULTS, Borrowed, Message
+from pytest_kernelpro.hooks.survey import SURVEY, Survey, name_of
+from pytest_kernelpro.hooks.verdict import is_left_alone, result_of, with_coverage
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.model import CallLaunches, TestResult
@@ -54,7 +55,8 @@ def is_marked(item: pytest.Item) -> bool:
 class ItemHooks:
     def __init__(self, config: pytest.Config, environment: Environment, *, may_search: bool) -> None:
         self._config, self._environment, self._may_search = config, environment, may_search
-        self._load_baseline = cache(baseline.load)
+        self._survey = Survey(config)
+        config.pluginmanager.register(self._survey, "kernelpro-survey")
         self._finished: Watch | None = None
         self._usage_error = ""
         self._line_is_live = False
@@ -151,31 +153,46 @@ class ItemHooks:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        self._survey.add(items)
         try:
             marked = list(filter(self._is_watched, items))
             for item in marked:
                 item.stash[_SETTINGS] = self._settings_of(item)
-                self._load_baseline(baseline.path_for(item.path))
+                self._survey.pairing(item.path)
         except ConfigError as error:
-            if not hasattr(self._config, "workerinput"):
-                raise pytest.UsageError(f"kernelpro: {error}") from None
-            # Raised in an xdist worker it would read as a crash, so it travels to the controller with the reports.
-            self._usage_error = str(error)
-            for item in items:
-                item.add_marker(pytest.mark.skip(reason="kernelpro: usage error"))
+            self._stop_for(error, items)
             return
         searches = any(item.stash[_SETTINGS].optimize and item.stash[_SETTINGS].budget != 0 for item in marked)
         if searches and self._may_search and not self._environment.stand_in and not self._config.option.collectonly:
             warm_parent().preload()  # while the tests run
 
-    def _is_watched(self, item: pytest.Item) -> bool:
-        # A worker is not told of --kernelpro-all, so on a patched tree the baseline says what is gated.
-        return (
-            is_marked(item) or self._environment.settings.all or (not self._may_search and bool(self._recorded(item)))
-        )
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Only now is it known which tests will run. A patch's gate leaves the rest of a baseline as it is."""
+        try:
+            files = [] if self._usage_error else list(self._survey.files(session.items, self._is_watched))
+        except ConfigError as error:
+            self._stop_for(error, session.items)
+            return
+        if not self._may_search:
+            files = [dataclasses.replace(file, selected=()) for file in files if file.cases]
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[SURVEY] = json.dumps(files, default=vars)
+        else:
+            self._config.pluginmanager.get_plugin("kernelpro-controller").files = files  # type: ignore[union-attr]
 
-    def _recorded(self, item: pytest.Item) -> dict[str, baseline.Entry]:
-        return self._load_baseline(baseline.path_for(item.path)).get(item.nodeid.partition("::")[2], {})
+    def _stop_for(self, error: ConfigError, items: list[pytest.Item]) -> None:
+        if not hasattr(self._config, "workerinput"):
+            raise pytest.UsageError(f"kernelpro: {error}") from None
+        # Raised in an xdist worker it would read as a crash, so it travels to the controller with the reports.
+        self._usage_error = str(error)
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason="kernelpro: usage error"))
+
+    def _is_watched(self, item: pytest.Item) -> bool:
+        if is_marked(item) or self._environment.settings.all:
+            return True
+        # A worker is not told of --kernelpro-all, so on a patched tree the baseline says what is gated.
+        return not self._may_search and bool(self._survey.recorded(item))
 
     def _settings_of(self, item: pytest.Item) -> Settings:
         settings, rules = self._environment.settings, self._environment.rules
@@ -247,14 +264,13 @@ class ItemHooks:
         error: pytest.ExceptionInfo[BaseException] | None,
         watch: Watch | None,
     ) -> None:
-        settings, recorded, check = item.stash[_SETTINGS], self._recorded(item), None
+        settings, recorded, check = item.stash[_SETTINGS], self._survey.recorded(item), None
+        borrowed: list[Borrowed] = []
         stopped = self._why_it_stopped(error, watch) if report.failed and error else ""
         if watch and (report.passed or stopped):
             report.outcome, report.longrepr = "passed", None
-            check = Check(item.nodeid, watch, with_code(recorded), stopped, lambda: self._run_again(item))
-            check.accepted_because = "" if self._may_search else "the patch updates the baseline"
-            result = self._result_of(check)
-            gaps = check.gaps
+            check = self._check_of(item, watch, stopped, borrowed)
+            result, gaps = self._result_of(check), check.gaps
         elif report.failed and not stopped:
             result, gaps = TestResult(item.nodeid, "not-checked", passed=False, reasons=("the test itself failed",)), []
         else:
@@ -263,32 +279,45 @@ class ItemHooks:
                 report.longrepr = (str(item.path), item.location[1] or 0, f"needs a GPU, {stopped}")
             gaps = [self._why_not_run(report, stopped)]
             result = TestResult(item.nodeid, "not-checked", reasons=(str(gaps[0]),))
-        seen = check.entries if check else {}
-        coverage = Coverage(recorded, list(seen) or self._environment.gpu_arches or [CPU_ARCH], gaps)
-        launched_nothing = [gap.kind for gap in gaps] == [GapKind.NOTHING_SEEN] and not result.findings
-        if not (is_marked(item) or recorded) and (
-            launched_nothing or not (result.passed or (watch and watch.recorder.sightings))
-        ):
+        if not (is_marked(item) or recorded) and is_left_alone(result, gaps, watch):
             return
-        # A fault of the plugin's, or a failure to time another commit, is no gap that a baseline can record.
-        may_have_gaps = settings.all and bool(gaps) and set(result.reasons) <= set(gaps)
-        is_known = may_have_gaps and (settings.update or coverage.is_as_recorded)
-        if not hasattr(report, "wasxfail"):
-            excused = is_known or (may_have_gaps and not is_marked(item) and not coverage.is_lost)
-            result = with_verdict(result, settings, self._environment.rules, excused=excused)
+        seen, may_fail = check.entries if check else {}, hasattr(report, "wasxfail")
+        coverage = Coverage(recorded, list(seen) or self._environment.gpu_arches or [CPU_ARCH], gaps)
+        result, is_known = with_coverage(
+            result, coverage, settings, self._environment.rules, marked=is_marked(item), may_fail=may_fail
+        )
         if check and check.is_done and self._may_search:
             result = self._count_and_search(result, check, time.monotonic() - self._test_began)
         _log.debug("%s is %s; blocked by %s; %s", result.id, result.outcome, result.blocked_by, result.reasons)
         if result.blocked_by:
             report.outcome, report.longrepr = "failed", failure_text(result)
+            vars(report).pop("wasxfail", None)  # or pytest would not count the failure
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
         records = settings.update and set(result.blocked_by) <= {NOT_CHECKED} and bool(seen or gaps)
-        entries = coverage.updated(seen, accept=settings.all) if records else {}
+        entries = coverage.updated(seen, accept=settings.all, may_fail=may_fail) if records else {}
         params = getattr(getattr(item, "callspec", None), "params", None)
         plain = params and {
             name: value if isinstance(value, int | float | str) else repr(value) for name, value in params.items()
         }
-        Message(result, str(item.path), entries, plain, has_known_gaps=is_known).attach_to(report)
+        message = Message(result, str(item.path), self._labelled(entries, item), plain, has_known_gaps=is_known)
+        dataclasses.replace(message, name=name_of(item), borrowed=tuple(borrowed)).attach_to(report)
+
+    def _check_of(self, item: pytest.Item, watch: Watch, stopped: str, borrowed: list[Borrowed]) -> Check:
+        def lookalike(seen: Entry, arch: str) -> Entry | None:
+            if found := self._survey.lookalike(item, seen, arch):
+                borrowed.append(Borrowed(*found[1:]))
+            return found[0] if found else None
+
+        recorded = self._survey.recorded(item)
+        check = Check(item.nodeid, watch, with_code(recorded), stopped, lambda: self._run_again(item))
+        check.accepted_because = "" if self._may_search else "the patch updates the baseline"
+        if UNSETTLED not in recorded:
+            check.lookalike = lookalike
+        return check
+
+    def _labelled(self, entries: dict[str, Entry], item: pytest.Item) -> dict[str, Entry]:
+        case = self._survey.cases(item.path).get(name_of(item), "")
+        return {arch: dataclasses.replace(e, case=case, unmarked=not is_marked(item)) for arch, e in entries.items()}
 
     def _result_of(self, check: Check) -> TestResult:
         try:

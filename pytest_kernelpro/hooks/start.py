@@ -1,7 +1,9 @@
 """Reading the settings, and putting the plugin's parts in place."""
 
 import dataclasses
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,6 @@ from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.hooks import debug_log
-from pytest_kernelpro.hooks.controller import Controller
 from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
 from pytest_kernelpro.settings import Settings
 
@@ -20,7 +21,7 @@ from pytest_kernelpro.settings import Settings
 def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
     root, cwd = config.rootpath, config.invocation_params.dir
     try:
-        settings = configuration.from_project(root)
+        settings = configuration.from_project(root, _places(options, cwd))
         if gate_only:
             settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
         else:
@@ -42,13 +43,30 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
 
     with without_collections():
         from pytest_kernelpro.check.environment import Environment
+        from pytest_kernelpro.hooks.controller import Controller
         from pytest_kernelpro.hooks.runner import ItemHooks
 
     environment = Environment(root, cwd, config.inipath, settings, rules)
     environment.hook = config.hook
     config.add_cleanup(environment.pause_tracing)
     config.pluginmanager.register(ItemHooks(config, environment, may_search=not gate_only), "kernelpro-runner")
-    config.pluginmanager.register(Controller(config, settings), "kernelpro-controller")
+    controller = Controller(config, settings, environment)
+    controller.warnings += _mistaken_for_tests(config)
+    config.pluginmanager.register(controller, "kernelpro-controller")
+
+
+def _places(options: Any, cwd: Path) -> list[Path]:
+    """Of the tests that were named, or else where the user stands."""
+    return [cwd / str(each).partition("::")[0] for each in getattr(options, "file_or_dir", None) or ["."]]
+
+
+def _mistaken_for_tests(config: pytest.Config) -> Iterator[str]:
+    """pytest picks its root before it knows a plugin's flags, and takes a value that exists for a path of tests."""
+    cwd = config.invocation_params.dir
+    with_values = [f"--kernelpro-{name}" for name, flag in configuration.COMMAND_LINE.items() if flag.metavar]
+    for flag, value in itertools.pairwise(map(str, config.invocation_params.args)):
+        if flag in with_values and config.inipath is None and config.rootpath != cwd and (cwd / value).exists():
+            yield f"warning: pytest took {config.rootpath} for its root, and read no ini file; write {flag}={value}"
 
 
 def _with_flags(settings: Settings, options: Any, cwd: Path) -> Settings:
