@@ -78,7 +78,7 @@ def test_a_write_that_stops_at_any_byte_loses_nothing(folder, ending):
         except OSError as error:
             os._exit(28 if "journal" in str(error) or "test_x.json" in str(error) or error.errno == errno.EFBIG else 1)
 
-    baseline.merge_into(folder / "test_x.py", {f"test_x[{number}]": ENTRY for number in range(4)})
+    baseline.merge_into(folder / "test_x.py", {f"test_x[{number}]": ENTRY for number in range(24)})
     record(folder, "old")
     before = {path: path.read_bytes() for path in (folder / "journal.jsonl", folder / "__kernelpro__/test_x.json")}
     _, tests = stored(folder)

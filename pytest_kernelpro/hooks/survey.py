@@ -125,7 +125,7 @@ class Survey:
             for path in map(_test_file_of, within) if place.is_dir() else [place]:
                 if path.suffix == ".py" and (place in self._skipped or baseline.path_for(path).exists()):
                     yield self._of_uncollected(path, skipped=why)
-        for folder in dict.fromkeys(self._folders):
+        for folder in (folder for folder in dict.fromkeys(self._folders) if (folder / baseline.FOLDER).is_dir()):
             stems = {path.stem for path in folder.iterdir() if path.is_file()}
             for path in map(_test_file_of, sorted(folder.glob(f"{baseline.FOLDER}/[!.]*.json"))):
                 if path.stem not in stems and self._selection.covers(path):
