@@ -53,7 +53,9 @@ class Check:
         gaps = self._compile_unreached() if self.stopped and not triton_adapter.state.problem else []
         watch.profile_launches()
         self.inspection = inspection = watch.inspect()
-        self.calls = watch.recorder.calls()
+        self.calls = [
+            call for call in watch.recorder.calls() if call.reading.traits["launches"] or self._counts(call.arch)
+        ]
         gaps += [Gap.of(GapKind.UNREAD, text) for text in (*watch.recorder.gaps, *inspection.gaps)]
         gaps += self._blind_spots()
         for record in watch.calls:
@@ -133,6 +135,10 @@ class Check:
             spots.append(Gap.of(GapKind.BLIND, text, "torch.compile"))
         problems = {"triton": triton_adapter.state.problem, "cupti": environment.tracer_problem}
         return spots + [Gap.of(GapKind.BLIND, text, tool) for tool, text in problems.items() if text]
+
+    def _counts(self, arch: str) -> bool:
+        """Whether this run sees a call's launches. If not, a call with none says nothing."""
+        return not (is_gpu(arch) and (self.watch.environment.stand_in or self.watch.environment.tracer_problem))
 
     def _arches_seen(self) -> list[str]:
         return [*(kernel.arch for kernel in self.inspection.kernels), *(call.arch for call in self.calls)]
@@ -262,12 +268,10 @@ class Check:
 
     def _record(self, gates: dict[str, GateResult]) -> None:
         """What this run could not have seen stays as it was recorded."""
-        environment = self.watch.environment
         for arch in self._arches():
             old = self.baseline.get(arch, Entry())
             entry = self._entry(arch)
             unseen = {name: old.kernels[name] for name in gates[arch].out_of_sight} if arch in gates else old.kernels
-            blind = is_gpu(arch) and (environment.stand_in or environment.tracer_problem)
             self.entries[arch] = dataclasses.replace(
-                entry, kernels=unseen | entry.kernels, calls=old.calls if blind else entry.calls
+                entry, kernels=unseen | entry.kernels, calls=entry.calls if self._counts(arch) else old.calls
             )

@@ -22,7 +22,12 @@ _BUILD = re.compile(r"(\w+)(?::(\w+))?(?:\+(\d{1,9}))?")
 
 
 def _wrapped(words: Iterable[str]) -> list[str]:
-    return textwrap.wrap(" ".join(words), WIDTH - 4, break_long_words=False, break_on_hyphens=False)
+    return list(_lines(" ".join(words)))
+
+
+@functools.lru_cache(1024)
+def _lines(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH - 4, break_long_words=False, break_on_hyphens=False)
 
 
 def _words(lines: Iterable[Any], place: str) -> list[str]:
@@ -44,6 +49,8 @@ def dumps(baseline: Baseline) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.sections = {name: Section() for name in _SECTIONS}
+        # Tests share most of their forms, and building a record takes far longer than finding it.
+        self._ids: dict[str, str] = {}
 
     def run(self, entry: Entry, arch: str) -> str:
         toolchain = dict(sorted(entry.toolchain.items()))
@@ -59,15 +66,18 @@ class _Writer:
         return self.sections["runs"].add(_wrapped(words))
 
     def _form(self, subject: dict[str, Any], traits: Mapping[str, Value], defaults: Mapping[str, Value]) -> str:
+        if (key := repr((subject, traits))) in self._ids:
+            return self._ids[key]
         given = {name: value for name, value in sorted(traits.items()) if value != defaults[name]}
-        return self.sections["forms"].add(
-            subject | given | {"of": self.sections["names"].add(_wrapped(sorted(traits)))}
-        )
+        read = self.sections["names"].add(_wrapped(sorted(traits)))
+        return self._ids.setdefault(key, self.sections["forms"].add(subject | given | {"of": read}))
 
     def _signature(self, signature: dict[str, Any]) -> str:
+        if (key := repr(signature)) in self._ids:
+            return self._ids[key]
         names, packed = pack(signature)
         shared = self.sections["names"].add([signature["function"], *_wrapped(names)])
-        return self.sections["signatures"].add([shared, *packed])
+        return self._ids.setdefault(key, self.sections["signatures"].add([shared, *packed]))
 
 
 def parse(top: dict[str, Any]) -> Baseline:
@@ -77,7 +87,8 @@ def parse(top: dict[str, Any]) -> Baseline:
     run = functools.cache(_Reader(top).run)
     found: dict[tuple[str, str], list[tuple[str, Entry]]] = {}
     for test, line in rows_of(top.get("tests"), "tests"):
-        for key, _, case in (word.partition(":") for word in typed(line, str, f"tests > {test}").split()):
+        for word in typed(line, str, f"tests > {test}").split() or [_UNSETTLED]:
+            key, _, case = word.partition(":")
             try:
                 arch, entry = run(key)
             except Missing:
