@@ -1,10 +1,12 @@
 """Unified diffs: the one form in which a candidate is proposed, judged and shipped."""
 
 import difflib
+import importlib.util
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -14,9 +16,18 @@ from pytest_kernelpro.errors import PatchError
 
 MAX_DIFF_BYTES = 4 << 20
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
+_MNEMONIC = re.compile(r'diff --git "?[ciow]/.* "?([ciow]/)')
 _NO_NEWLINE = "\\ No newline at end of file\n"
 _MAIL_SIGNATURE = "--"
 _BOM = "\ufeff"
+_NO_FILE = "/dev/null"
+_NEW_NAME = re.compile(r"(?!\d)\w{1,200}\.(py|c|cc|cpp|cu|cuh|h|hpp)")
+# Python, pytest and the tools of a build or a CI job run these without being asked to.
+_RUNS_BY_NAME = re.compile(
+    r"__\w+__|test_\w*|\w*_test|tests?|conftest|(site|user)customize|setup|conf|tasks|manage|dodo|hatch_build"
+    r"|pdm_build|(nox|fab|tox|conan)file",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -24,6 +35,12 @@ class _Hunk:
     start: int
     # Each line with its sign: " ", "-" or "+".
     lines: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass
+class _Change:
+    adds_file: bool
+    hunks: list[_Hunk] = field(default_factory=list)
 
 
 def read_source(path: Path) -> str:
@@ -70,42 +87,94 @@ def make_diff(root: Path, files: Mapping[str, str]) -> str:
     """A diff from the files under `root` to these texts, which `git apply` takes when run in `root`."""
     lines: list[str] = []
     for name, text in sorted(files.items()):
-        before = split_lines(read_source(root / name))
         end = "\t" if " " in name else ""
-        for line in difflib.unified_diff(before, split_lines(text), f"a/{name}{end}", f"b/{name}{end}"):
+        is_new = not os.path.lexists(root / name)
+        before, old_name = ([], _NO_FILE) if is_new else (split_lines(read_source(root / name)), f"a/{name}{end}")
+        for line in difflib.unified_diff(before, split_lines(text), old_name, f"b/{name}{end}"):
             lines.append(line if line.endswith("\n") else f"{line}\n{_NO_NEWLINE}")
     return "".join(lines)
 
 
 def apply_diff(root: Path, diff: str, texts: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The new text of each file that the diff changes. `texts` stand in for files on disk; nothing is written."""
-    files = {}
-    for name, hunks in _parse(diff).items():
-        if not os.path.isfile(root / name):  # noqa: PTH113  Path.is_file raises for an overlong name
+    """The new text of each file that the diff changes or adds. `texts` stand in for files; nothing is written."""
+    files, texts = {}, texts or {}
+    for name, change in _parse(diff).items():
+        if change.adds_file:
+            if os.path.lexists(root / name):
+                raise PatchError(f"the diff adds {name}, which exists already")
+            before = ""
+        elif name in texts:
+            before = texts[name]
+        elif os.path.isfile(root / name):  # noqa: PTH113  Path.is_file raises for an overlong name
+            before = read_source(root / name)
+        else:
             raise PatchError(f"the diff changes {name}, which is not a file in {root}, where its paths must start")
-        files[name] = _apply_hunks(name, texts[name] if texts and name in texts else read_source(root / name), hunks)
+        files[name] = _apply_hunks(name, before, change.hunks)
     return files
 
 
 def changed_paths(diff: str) -> list[str]:
+    """With those that it adds."""
     return list(_parse(diff))
+
+
+def added_paths(diff: str) -> list[str]:
+    return [name for name, change in _parse(diff).items() if change.adds_file]
+
+
+def check_paths(root: Path, names: Collection[str], sources: Collection[str]) -> None:
+    """Raises PatchError unless each is a source, or a harmless new file beside a source that is among them."""
+    folders = {PurePosixPath(name).parent for name in names if name in sources}
+    for name in sorted(set(names) - set(sources)):
+        if os.path.lexists(root / name):
+            raise PatchError(f"it changes {name}, and may change only {', '.join(sources)}; see the marker's sources=")
+        if PurePosixPath(name).parent not in folders:
+            raise PatchError(f"it adds {name}, and may add a file only beside a source that it changes")
+        if why := objection_to_new_file(root / name):
+            raise PatchError(f"it adds {name}, {why}; give the file another name")
+
+
+def objection_to_new_file(path: Path) -> str:
+    """A new file may take effect only through the source that is changed to use it."""
+    stem, is_python = path.stem, path.suffix == ".py"
+    if not _NEW_NAME.fullmatch(path.name):
+        return "which is not a plain name of a Python, C, C++ or CUDA file"
+    if is_python and _RUNS_BY_NAME.fullmatch(stem):
+        return "which Python or a tool would run for its name alone"
+    neighbours = list(path.parent.iterdir())
+    for other in neighbours:
+        is_module = other.is_dir() or other.suffix in (".py", ".pyc", ".pyd", ".pyi", ".pyx", ".so")
+        hides = is_python and is_module and other.name.partition(".")[0].lower() == stem.lower()
+        if hides or other.name.lower() == path.name.lower():
+            return f"which would take the place of {other.name}"
+    if is_python and (stem in sys.stdlib_module_names or stem in sys.modules or importlib.util.find_spec(stem)):
+        return f"which would take the place of the module {stem}"
+    # Such as an optional package that is not installed here.
+    wanted = rf"^[ \t]*(import|from)[ \t]+{stem}\b" if is_python else rf'#[ \t]*include[ \t]*["<]{re.escape(path.name)}'
+    for other in neighbours:
+        if _NEW_NAME.fullmatch(other.name) and other.is_file() and re.search(wanted, read_source(other), re.MULTILINE):
+            return f"which would take the place of what {other.name} imports or includes by that name"
+    return ""
 
 
 def _path_of(header: str) -> str:
     name = header[4:].split("\t")[0].rstrip("\r\n ")
     if name.startswith('"') and name.endswith('"'):  # git quotes names outside ASCII, with octal escapes
         name = re.sub(r'(?:\\[0-3][0-7]{2})+|\\(["\\])', lambda match: match[1] or _unescape_octal(match), name[1:-1])
-    if name == "/dev/null":
-        raise PatchError("the diff adds or deletes a file; a candidate may only change existing sources")
+    if name == _NO_FILE:
+        return name
     path = PurePosixPath(re.sub(r"^[ab]/", "", name))
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise PatchError(f"the diff names {name}, which is outside the project")
     return str(path)
 
 
-def _changed_path(old_header: str, new_header: str) -> str:
-    old, new = _path_of(old_header), _path_of(new_header)
-    # With diff.mnemonicPrefix git writes c/, i/, o/ and w/ in place of a/ and b/.
+def _changed_path(old: str, new: str, prefixes: set[str]) -> str:
+    """With diff.mnemonicPrefix git writes c/, i/, o/ and w/ in place of a/ and b/. `prefixes` are those seen."""
+    if new == _NO_FILE:
+        raise PatchError(f"the diff deletes {old}; a candidate may only change and add files")
+    if old == _NO_FILE:
+        return new[2:] if new[:2] in prefixes else new
     is_mnemonic = old != new and old[1:] == new[1:] and all(re.match("[ciow]/", name) for name in (old, new))
     return new[2:] if is_mnemonic else new
 
@@ -114,18 +183,20 @@ def _unescape_octal(match: re.Match[str]) -> str:
     return bytes(int(digits, 8) for digits in match[0].split("\\")[1:]).decode(errors="surrogateescape")
 
 
-def _parse(diff: str) -> dict[str, list[_Hunk]]:
+def _parse(diff: str) -> dict[str, _Change]:
     if len(diff) > MAX_DIFF_BYTES:
         raise PatchError(f"the diff is larger than {MAX_DIFF_BYTES >> 20} MiB")
     lines = split_lines(without_mark(diff))
-    files: dict[str, list[_Hunk]] = {}
+    prefixes = {found[1] for line in lines if (found := _MNEMONIC.match(line))}
+    files: dict[str, _Change] = {}
     hunks: list[_Hunk] | None = None
     index = 0
     while index < len(lines):
         line = lines[index]
         index += 1
         if _starts_a_file(lines, index - 1):
-            hunks = files.setdefault(_changed_path(line, lines[index]), [])
+            old, new = _path_of(line), _path_of(lines[index])
+            hunks = files.setdefault(_changed_path(old, new, prefixes), _Change(adds_file=old == _NO_FILE)).hunks
             index += 1
         elif line.startswith("@@") and hunks is not None:
             if not (header := _HUNK.match(line)):
@@ -133,7 +204,7 @@ def _parse(diff: str) -> dict[str, list[_Hunk]]:
             hunk, index = _parse_hunk(header, lines, index)
             _refuse_uncounted_changes(header, lines, index)
             hunks.append(hunk)
-    if not any(files.values()):
+    if not any(change.hunks for change in files.values()):
         raise PatchError("no changes found; expected a unified diff, as `git diff` or `diff -u` writes")
     return files
 

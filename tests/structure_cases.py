@@ -6,11 +6,13 @@ With no GPU they run in Triton's interpreter, which has to be chosen before Trit
 import copy
 import importlib.util
 import json
+import math
 import os
 import sys
 import tempfile
 import traceback
 import types
+import warnings
 from pathlib import Path
 
 import torch
@@ -50,6 +52,16 @@ def with_specials(n):
     return [x]
 
 
+def causal(n):
+    """Long enough for a block of queries to skip the last keys."""
+    return [*torch.randn(3, 1, 130 + n, 8), torch.ones(130 + n, 130 + n, dtype=torch.bool).triu(1)]
+
+
+def relaid(x):
+    """With its channels last, or for a matrix transposed."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x.t().contiguous().t()
+
+
 CASES = {
     "rms-norm": (lambda: layers.rms_norm, normal((2, 0, 100), (100,))),
     "swiglu": (lambda: layers.swiglu, normal((0, 70), (0, 70))),
@@ -65,12 +77,15 @@ CASES = {
     "across-many-channels": (lambda: layers.across_channels, lambda n: [torch.randn(1, 520, 29 + n)]),
     "activations": (lambda: layers.activations, normal((0, 4, 9), (4, 1))),
     "attention": (lambda: layers.Attention(48, 2), lambda n: [torch.randn(2, 25 * n, 48)]),
+    "causal-attention": (lambda: layers.causal_attention, causal),
+    "norm-with-its-own-numbers": (lambda: layers.Scaled(20), normal((0, 20))),
     "mean-of-a-linear-layer": (lambda: layers.MeanOfOutputs(24, 40), normal((0, 24))),
     "residual-block": (lambda: layers.Residual(8).eval(), normal((0, 8, 7, 6))),
     "residual-block-in-training": (lambda: layers.Residual(8), lambda n: [torch.randn(2, 8, 14 + n, 16) + 3]),
     "grouped-convolution": (lambda: Chain(nn.Conv2d(6, 20, (3, 2), 2, (2, 1), (2, 1), 2)), normal((2, 6, 0, 9))),
     "convolution-and-softmax": (lambda: Chain(nn.Conv1d(3, 10, 2, bias=False), nn.Softmax(1)), normal((2, 3, 0))),
     "transposed": (lambda: Chain(nn.ConvTranspose2d(4, 16, (4, 3), (2, 3), 1, 1, 2), nn.SiLU()), normal((1, 4, 0, 4))),
+    "transposed-with-uneven-phases": (lambda: Chain(nn.ConvTranspose1d(3, 8, 3, 2)), normal((1, 3, 0))),
     "transposed-with-gaps": (
         lambda: Chain(nn.ConvTranspose3d(5, 8, 2, (2, 1, 2), 1, 0, 1, True, 2)),
         normal((1, 5, 2, 0, 3)),
@@ -112,49 +127,93 @@ def load(source, launches):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     vars(module).update({name: Counted(k, launches) for name, k in vars(module).items() if name.endswith("_kernel")})
-    module.EPSILON = layers.EPSILON
     if DEVICE == "cpu":
         module.libdevice = interpreted_libdevice()
     return module
+
+
+def fast(module, function, inputs):
+    """Called from the globals of the function's file, as in a patch."""
+    given = [function, *inputs] if isinstance(function, nn.Module) else [*inputs, *(function.__defaults__ or ())]
+    return eval("fast(*given)", vars(layers), {"fast": module._fast_case, "given": given})
 
 
 def error_of(module, function, inputs):
     """The largest error, as a share of the largest value. Buffers count as results."""
     is_module = isinstance(function, nn.Module)
     ours, theirs = (copy.deepcopy(function), copy.deepcopy(function).double()) if is_module else (function, function)
-    defaults = () if is_module else function.__defaults__ or ()
-    got = module._fast_case(*([ours] if is_module else []), *inputs, *defaults)
+    got = fast(module, ours, inputs)
+    assert got is not None, "the guard did not take it"
     wanted = theirs(*(x.double() if x.is_floating_point() else x for x in inputs))
+    for one, other in zip(leaves(got, "").values(), leaves(wanted, "").values(), strict=True):
+        strides = [(a, b) for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True) if size > 1]
+        assert all(a == b for a, b in strides), f"strides {one.stride()}, not {other.stride()}"
     got, wanted = ((r, list(f.buffers()) if is_module else []) for r, f in ((got, ours), (wanted, theirs)))
     errors = []
-    for one, other in zip(leaves(got, "").values(), leaves(wanted, "").values(), strict=True):
-        assert one.shape == other.shape and torch.equal(one.isnan(), other.isnan())
-        one, other = one.double().nan_to_num(), other.double().nan_to_num()
+    for (name, one), other in zip(leaves(got, "").items(), leaves(wanted, "").values(), strict=True):
+        assert one.shape == other.shape and torch.equal(one.isfinite(), other.isfinite()), f"{name} is not as finite"
+        if name.startswith("[0]"):  # a running mean may be NaN for infinite
+            torch.testing.assert_close(one[~one.isfinite()], other[~one.isfinite()].to(one.dtype), equal_nan=True)
+        one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
         errors.append(float((one - other).abs().max() / other.abs().max().clamp(min=1e-9)))
     return max(errors)
 
 
-def run(make, inputs):
-    function = make()
-    call = Call(function, tuple(inputs(5)), {}, Project(Path.cwd()))
-    traced = tracer.trace(call.outline)
+def spoilt(inputs):
+    """The inputs with NaN or an infinity near the end of one of them, and with a row of minus infinity."""
+    for at, x in enumerate(inputs):
+        for value in (math.nan, math.inf, -math.inf) if x.is_floating_point() else ():
+            changed = x.clone()
+            changed[(*(-1,) * (x.dim() - 1), -2 if x.shape[-1] > 1 else -1)] = value
+            if value < 0 and x.dim() > 1:
+                changed[(0,) * (x.dim() - 1)] = value
+            yield f"{value} in input {at}", [*inputs[:at], changed, *inputs[at + 1 :]]
+
+
+def generated(function, inputs):
+    """The regions, and for each of their settings that is tried, the module and a list of its launches."""
+    traced = tracer.trace(Call(function, tuple(inputs), {}, Project(Path.cwd())).outline)
     rewrites.simplify(traced.graph)
     planned = plan.plan(traced.graph)
     forms = {anchor: region.configs() for anchor, region in planned.regions.items()}
-    seen = {"regions": [region.operators for region in planned.regions.values()], "errors": [], "launches": []}
     # The interpreter is slow, so there only the first, and those whose text differs in more than a tile's size.
     streaming = [turn for configs in forms.values() for turn, config in enumerate(configs) if "streaming" in config]
+    modules = []
     for turn in range(max(map(len, forms.values()), default=1)) if DEVICE == "cuda" else (0, *streaming):
         choices = {anchor: configs[turn % len(configs)] for anchor, configs in forms.items()}
         if DEVICE == "cpu":  # the interpreter runs one block at a time, so blocks cannot wait for each other
             looped = {"form": "looped", "tile": 16384, "per_thread": 16, "loop_columns": 16384}
             choices = {anchor: looped if c.get("form") == "split" else c for anchor, c in choices.items()}
         launches = []
-        module = load(fast_path.fast_path("case", traced, planned, choices, None).source, launches)
+        modules.append((load(fast_path.fast_path("case", traced, planned, choices, None).source, launches), launches))
+    return [region.operators for region in planned.regions.values()], modules
+
+
+def run(make, inputs):
+    function = make()
+    regions, modules = generated(function, inputs(5))
+    seen = {"regions": regions, "errors": [], "launches": [], "faults": {}}
+
+    def compare(label, module, given):
+        try:
+            seen["errors"].append(error_of(module, function, given))
+        except AssertionError as fault:
+            seen["faults"][label] = str(fault)
+
+    for module, launches in modules:
         for size in (5, 3):
-            seen["errors"].append(error_of(module, function, inputs(size)))
+            compare(f"size {size}", module, inputs(size))
             seen["launches"].append(len(launches))
             launches.clear()
+    module, (first, *others) = modules[0][0], inputs(3)
+    for label, given in spoilt([first, *others]):
+        compare(label, module, given)
+    for label, other in {"an empty input": first[:0], "another layout": relaid(first)}.items():
+        if fast(module, function, [other, *others]) is not None:
+            seen["faults"][label] = "the guard took it"
+    for label, given in {"one": [relaid(first), *others], "all": list(map(relaid, (first, *others)))}.items():
+        if label == "one" or others:
+            compare(f"traced with {label} in another layout", generated(function, given)[1][0][0], given)
     return seen
 
 
@@ -165,6 +224,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     results = {}
+    warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's NumPy, on infinities
     with FOLDER, torch.no_grad(), torch.device(DEVICE):
         for name in sys.argv[1:] or CASES:
             try:

@@ -56,7 +56,7 @@ def test_a_task_counts_against_the_faster_baseline_and_only_as_far_as_the_timer_
         counted(proposer="structure", comparison=over(3), against_compile=over(0.5, "slower")),
         counted(proposer="structure", comparison=over(3), against_compile=over(1.01, "same")),
         counted(proposer="structure", comparison=over(3), against_compile=None),
-        counted(proposer="fusion", comparison=over(3), against_compile=None, diff="+@torch.compile\n"),
+        counted(proposer="fusion", comparison=over(3), against_compile=None, diff="+ torch.compile(function)\n"),
         counted(),
     ]
 

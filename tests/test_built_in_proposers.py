@@ -81,20 +81,26 @@ def test_a_block_that_must_cover_a_row_is_no_tile():
     assert anatomy_of(source, {"WIDE": 1024, "TILE": 4}).tiles == ("TILE",)
 
 
+IMPORT = (
+    "try:\n    from _k_{0}_fast import _fast_{0}\nexcept ImportError:  # The function stays as it is.\n\n"
+    "    def _fast_{0}(function):\n        return function\n\n\n"
+)
+
+
 @pytest.mark.parametrize(
     ("source", "line", "patched"),
     [
         (
             "import torch\r\n\r\ndef f(x):\r\n    return x\r\n",
             3,
-            "import torch\r\n\r\n@torch.compile\r\ndef f(x):\r\n    return x\r\n",
+            f"import torch\n\n{IMPORT.format('f')}@_fast_f\ndef f(x):\n    return x\n".replace("\n", "\r\n"),
         ),
         (
-            '"É"\nfrom torch import nn\nclass M:\n\t@staticmethod\n\tdef f(x): ...\n',
-            4,
-            '"É"\nimport torch\nfrom torch import nn\nclass M:\n\t@staticmethod\n\t@torch.compile\n\tdef f(x): ...\n',
+            '"É"\nclass M:\n\t@staticmethod\n\tdef f(x): ...\n',
+            3,
+            f'"É"\n{IMPORT.format("m_f")}class M:\n\t@staticmethod\n\t@_fast_m_f\n\tdef f(x): ...\n',
         ),
-        ("\ufeffdef f(x): ...\n", 1, "\ufeffimport torch\n\n\n@torch.compile\ndef f(x): ...\n"),
+        ("\ufeffdef f(x): ...\n", 1, f"\ufeff{IMPORT.format('f')}@_fast_f\ndef f(x): ...\n"),
     ],
 )
 def test_fusion_changes_nothing_else(tmp_path, source, line, patched):
@@ -105,7 +111,22 @@ def test_fusion_changes_nothing_else(tmp_path, source, line, patched):
     )
     tree = Tree(Evaluation("not-faster", "", 1.0))
 
-    assert apply_diff(tmp_path, fusion.begin(tree.root, tree)().diff) == {"k.py": patched}
+    assert apply_diff(tmp_path, fusion.begin(tree.root, tree)().diff)["k.py"] == patched
+
+
+def test_fusions_wrapper_passes_every_kind_of_argument_on(tmp_path):
+    source = (
+        "def wrapper(a, /, original=2, *rest, choose: int = 3, **more):\n    return a, original, rest, choose, more\n"
+    )
+    (tmp_path / "k.py").write_text(source)
+    problem = Problem(tmp_path, "f", {"k.py": source}, ("k.py", 1), (), "sm_90", Profile("f", "", 1.0, ()))
+    tree, names = Tree(Evaluation("not-faster", "", 1.0)), {}
+    exec(apply_diff(tmp_path, Fusion(problem).begin(tree.root, tree)().diff)["_k_wrapper_fast.py"] + source, names)
+    names["_compiled"] = lambda function: function
+
+    wrapped = names["_fast_wrapper"](names["wrapper"])
+
+    assert (wrapped(1), wrapped(1, 4, 5, choose=6, z=7)) == ((1, 2, (), 3, {}), (1, 4, (5,), 6, {"z": 7}))
 
 
 def fixed(project, name, *codes):

@@ -120,7 +120,8 @@ def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(
     from triton.runtime.cache import FileCacheManager
 
     project.copy("matmul")
-    diff = make_diff(project.root, {"matmul.py": project.read("matmul.py").replace("num_warps=4", "num_warps=2")})
+    moved = project.read("matmul.py").replace("num_warps=4", "num_warps=2")
+    diff = make_diff(project.root, {"matmul.py": "from moved import *\n", "moved.py": moved})
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if gpu_present else "sm_90"
     sent = shipment_of(project, "test_matmul.py::test_matmul", sources=("matmul.py",), compile_for=arch)
     shutil.rmtree(project.root)
@@ -134,7 +135,7 @@ def test_a_node_with_no_gpu_compiles_a_candidate_and_triton_finds_it_elsewhere(
     assert json.loads(Path(files["matmul_kernel.json"]).read_text())["num_warps"] == 2
     assert Path(files["matmul_kernel.cubin"]).read_bytes().startswith(b"\x7fELF")
     if gpu_present:  # a real launch compiles nothing more
-        project.copy("matmul").edit("matmul.py", "num_warps=4", "num_warps=2")
+        project.copy("matmul").write("matmul.py", "from moved import *\n").write("moved.py", moved)
         project.env["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
         assert project.run().status == 0 and list(triton_cache.collect(tmp_path / "cache")) == [entry]
 

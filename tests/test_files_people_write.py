@@ -309,7 +309,8 @@ def test_a_huge_diff_is_refused_without_being_read_whole(tmp_path):
     [
         ("hello\n", "expected a unified diff"),
         ("--- a/../k.py\n+++ b/../k.py\n@@ -1 +1 @@\n-a\n+b\n", "outside the project"),
-        ("--- /dev/null\n+++ b/new.py\n@@ -0,0 +1 @@\n+b\n", "adds or deletes"),
+        ("--- /dev/null\n+++ b/k.py\n@@ -0,0 +1 @@\n+b\n", "adds k.py, which exists"),
+        ("--- a/k.py\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", "deletes k.py"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-other\n+b\n", "does not match k.py"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1,5 +1,5 @@\n-a\n", "ends in the middle"),
         ("--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n-a\n+b\n@@ -x +2 @@\n+c\n", "line 6 .* not a hunk's header"),

@@ -7,6 +7,8 @@ import pytest
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.errors import UnusableReply
 from pytest_kernelpro.model import Profile
+from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers import prompt
 from pytest_kernelpro.proposers.agent import Mailbox
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.reply import to_proposal
@@ -40,6 +42,58 @@ def test_any_form_of_fence_gives_the_same_patch(problem, reply):
     proposal = to_proposal(problem, "agent", reply, problem.sources, {})
 
     assert (proposal.idea, proposal.diff) == ("multiply", DIFF)
+
+
+def test_a_later_reply_may_change_an_added_file_which_goes_once_nothing_names_it(problem):
+    def block(name, text):
+        return f"FILE: {name}\n```python\n{text}```\n"
+
+    uses, tree = "from k_fast import f\n", Tree(Evaluation("not-faster", "", 1.0))
+    first = to_proposal(problem, "agent", block("k.py", uses) + block("k_fast.py", OLD), problem.sources, {})
+    node = tree.add(tree.root, first, Evaluation("wrong", ""))
+    shown = prompt.texts_at(problem, node)
+
+    def files_after(reply):
+        return apply_diff(problem.root, to_proposal(problem, "agent", reply, shown, {}).diff)
+
+    assert block("k_fast.py", OLD).strip() in prompt.build(problem, node, tree, {}, "none").turn
+    for reply in (block("k_fast.py", NEW), f"```diff\n{DIFF.replace('k.py', 'k_fast.py')}```"):
+        assert files_after(reply) == {"k.py": uses, "k_fast.py": NEW}
+    assert files_after(REPLY) == {"k.py": NEW}
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        *((name, "for its name alone") for name in ("conftest.py", "sitecustomize.py", "__init__.py", "test_k.py")),
+        *((name, "place of the module") for name in ("json.py", "torch.py")),
+        *((name, "not a plain name") for name in ("k.pth", ".k.py", "k.cpython-311.py", "Makefile", "k" * 300 + ".py")),
+        *((name, "only beside a source") for name in ("folder/k_fast.py", "../k_fast.py", "/k_fast.py")),
+        ("folder.py", "place of folder"),
+        ("K.py", "place of k.py"),
+        ("optional_extra.py", "what other.py imports"),
+        ("config.h", "what other.cu imports or includes"),
+        ("other.py", "not among the sources"),
+    ],
+)
+def test_a_new_file_takes_the_place_of_nothing(problem, name, complaint):
+    (problem.root / "folder").mkdir()
+    (problem.root / "other.py").write_text("try:\n    import optional_extra\nexcept ImportError:\n    pass\n")
+    (problem.root / "other.cu").write_text('#include "config.h"\n')
+
+    with pytest.raises(UnusableReply, match=complaint):
+        to_proposal(problem, "agent", f"{REPLY}FILE: {name}\n```\nx = 1\n```\n", problem.sources, {})
+
+
+@pytest.mark.parametrize("mnemonic", ["true", "false"])
+def test_a_new_file_in_a_diff_that_git_wrote(project, mnemonic):
+    project.write("k.py", OLD).command("git", "init")
+    project.command("git", "add", ".")
+    project.write("k.py", NEW).write("k_fast.py", NEW).command("git", "add", "-N", "k_fast.py")
+    diff = project.command("git", "-c", f"diff.mnemonicPrefix={mnemonic}", "diff").stdout
+    (project.write("k.py", OLD).root / "k_fast.py").unlink()
+
+    assert apply_diff(project.root, diff) == {"k.py": NEW, "k_fast.py": NEW}
 
 
 def test_a_miscounted_diff_is_not_taken_in_part(problem):

@@ -33,10 +33,11 @@ def seen():
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_kernels_give_pytorchs_results_on_the_traced_sizes_and_on_others(seen):
+def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
     assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
     bounds = {name: 2e-3 if any(word in name for word in TF32) else 2e-6 for name in CASES}
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
+    assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == ["mean-of-a-linear-layer"]
     assert {name for name in CASES if len(seen[name]["regions"]) != 1} == {"residual-block-in-training"}
     assert {name for name in CASES if seen[name]["regions"] == [["rotation"]]} == {"rotary", "rotary-of-one-tensor"}
@@ -54,8 +55,9 @@ def structure_for(project, source, make, *inputs):
 
 def first_patch(project, structure):
     tree = Tree(Evaluation("not-faster", "", 1.0))
-    project.write("kernel.py", apply_diff(project.root, structure.begin(tree.root, tree)().diff)["kernel.py"])
-    return project.read("kernel.py")
+    added, changed = apply_diff(project.root, structure.begin(tree.root, tree)().diff).items()
+    project.write(*added).write(*changed)
+    return added[1]
 
 
 BLOCK = '''
@@ -80,15 +82,11 @@ def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
     x = torch.randn(2, 4, 8, 8)
     patched = first_patch(project, structure_for(project, BLOCK, lambda names: names["Block"](), x))
     assert "kernelpro" not in patched and max(map(len, patched.splitlines())) <= 120
-    assert (
-        project.command(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F,E9", "kernel.py").returncode
-        == 0
-    )
+    monkeypatch.syspath_prepend(project.root)
     names = runpy.run_path(str(project.root / "kernel.py"))["Block"].forward.__globals__
     block = names["Block"]
     assert block.forward.__doc__ == "Keeps its docstring."
-    names |= {"_capability": lambda _: (9, 0), "_block_conv2d_mul_leaky_relu": lambda *_: "fused"}
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    sys.modules.pop("_kernel_block_fast")._block_conv2d_mul_leaky_relu = lambda *_: "fused"
 
     def is_fused(module, *inputs):
         return isinstance(module(*inputs), str)
@@ -97,14 +95,45 @@ def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
     hooked.convolve.register_forward_hook(lambda *_: None)
     assert not is_fused(block(), x) and block()(x).requires_grad
     with torch.no_grad():
-        assert is_fused(block(), x) and is_fused(block(), torch.randn(3, 4, 5, 9))
-        others = [(block(2), x), (block(gain=3.0), x), (block(norm=True), x), (hooked, x), (block(), x, True)]
+        assert is_fused(block(), x) and is_fused(block(), torch.randn(3, 4, 5, 9)) and is_fused(block(gain=3.0), x)
+        others = [(block(2), x), (block(gain=3), x), (block(norm=True), x), (hooked, x), (block(), x, True)]
         others += [(block(), x[0]), (block().double(), x.double()), (block(), torch.randn(9, 4, 8, 8))]
         assert not any(is_fused(*other) for other in others)
         names["SLOPE"] = 0.2
         assert not is_fused(block(), x)
-        names |= {"SLOPE": 0.1, "_capability": lambda _: (8, 0)}
-        assert not is_fused(block(), x)
+
+
+def test_the_kernels_run_only_on_their_own_kind_of_gpu_and_where_triton_can_build(project, monkeypatch):
+    problem = structure_for(
+        project, "def f(x):\n    return x.relu() * 2\n", lambda n: n["f"], torch.randn(8, 8)
+    )._problem
+    moved = dataclasses.replace(problem.outline, args=(dataclasses.replace(problem.outline.args[0], device="cuda"),))
+    patched = first_patch(project, Structure(dataclasses.replace(problem, outline=moved)))
+    names = runpy.run_path(str(project.root / "_kernel_f_fast.py"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 0) if index else (9, 0))
+    usable = names["_usable_gpu"].__wrapped__
+
+    assert "_gpu_of(x, (9, 0))" in patched and names["_fast_f"](torch.randn(8, 8)) is None
+    assert (usable(0, (9, 0)), usable(1, (9, 0))) == (torch.device("cuda", 0), None)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert usable(0, (9, 0)) is None
+
+
+def test_a_number_that_decides_the_kernel_or_needs_python_is_guarded(project):
+    source = """
+        class Loss(nn.Module):
+            def __init__(self, rounds):
+                super().__init__()
+                self.loss, self.power, self.rounds = nn.CrossEntropyLoss(), 2.0, rounds
+
+            def forward(self, x, target):
+                return self.loss(x.pow(round(self.power) if self.rounds else self.power), target)
+    """
+    for rounds in (False, True):
+        structure = structure_for(project, source, lambda n, r=rounds: n["Loss"](r), torch.randn(8, 8), torch.arange(8))
+        patched = first_patch(project, structure)
+        assert "_picked_loss" in patched and "libdevice.pow" not in patched
+        assert ("_equals(self.power, 2.0)" if rounds else "self.power != 2.0") in patched
 
 
 @pytest.mark.parametrize(
@@ -117,7 +146,7 @@ def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
         ("return x.sin() * SETTINGS['gain']", "global variable SETTINGS"),
         ("y = torch.rand_like(x) * x; return y.sin() if y.shape[0] > 1 else y", "drawn random numbers"),
         ("return x @ x", "nothing to fuse"),
-        ("return x.sin() * 2\n\ntl = 3", "by the name tl"),
+        ("import torch; return x.sin() * 2", "by the name torch"),
     ],
 )
 def test_what_cannot_be_stood_for_is_declined_with_the_cause(project, body, cause):
@@ -139,20 +168,11 @@ def test_a_branch_on_the_device_is_taken_as_the_call_took_it(project, on_a_gpu):
     assert "tanh" in ideas[0] and "relu" in ideas[1], ideas
 
 
-def test_a_second_patch_to_one_file_shares_the_helpers(project):
-    source = "def f(x):\n    return x.relu() * 2\n\n\ndef g(x):\n    return x.relu().softmax(-1)\n"
-    once = first_patch(project, structure_for(project, source, lambda names: names["f"], torch.randn(8, 8)))
-    twice = first_patch(project, structure_for(project, once, lambda names: names["g"], torch.randn(8, 8)))
-
-    assert twice.count("def _maximum(") == twice.count("import triton\n") == 1
-    assert "def _fast_f(" in twice and "def _fast_g(" in twice
-
-
 @pytest.mark.parametrize(
     ("body", "operators", "is_offered"),
     [("x.relu() * 2", 2, False), ("x.softmax(-1)", 1, True), ("(x @ x).relu() * 2", 3, True)],
 )
-def test_inductor_for_a_whole_function_is_left_to_the_one_line_patch(project, body, operators, is_offered):
+def test_inductor_for_a_whole_function_is_left_to_fusion(project, body, operators, is_offered):
     problem = structure_for(project, f"def f(x):\n    return {body}\n", lambda n: n["f"], torch.randn(8, 8))._problem
     structure = Structure(
         dataclasses.replace(
@@ -253,9 +273,8 @@ def test_a_patch_keeps_a_files_byte_order_mark_line_ends_and_tabs(project):
     structure = Structure(dataclasses.replace(structure._problem, sources={"kernel.py": written}))
     tree = Tree(Evaluation("not-faster", "", 1.0))
 
-    patched = apply_diff(project.root, structure.begin(tree.root, tree)().diff)["kernel.py"]
+    files = apply_diff(project.root, structure.begin(tree.root, tree)().diff)
 
-    assert patched.startswith("\ufeffimport functools\r\n\r\nimport torch\r\n") and patched.count(
-        "\n"
-    ) == patched.count("\r\n")
-    assert compile(patched.encode(), "kernel.py", "exec")
+    assert files["kernel.py"].startswith("\ufeffimport torch\r\n") and "\n\t\t\treturn fast\r\n" in files["kernel.py"]
+    assert files["kernel.py"].count("\n") == files["kernel.py"].count("\r\n")
+    assert all(compile(text.encode(), name, "exec") for name, text in files.items())

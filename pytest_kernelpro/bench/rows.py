@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,8 @@ class Row:
 
 
 def _is_just_compile(found: Candidate | Win) -> bool:
-    return found.proposer == "fusion" and "@torch.compile(" not in found.diff
+    """With no options. Journals may hold patches from when it was a decorator."""
+    return found.proposer == "fusion" and not re.search(r"(?m)^\+.*torch\.compile\((?!function\))", found.diff)
 
 
 def with_result(row: Row, result: TestResult) -> Row:

@@ -9,10 +9,10 @@ from pathlib import Path
 from pytest_kernelpro import __version__
 from pytest_kernelpro.cluster import triton_cache
 from pytest_kernelpro.cluster.shipment import Shipment
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, PatchError
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import WORKER_VARIABLE
-from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.patch import apply_diff, check_paths
 from pytest_kernelpro.search.tree import Evaluation, Proposal
 from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.worker import sandbox
@@ -48,10 +48,13 @@ def compile_ahead(shipment: Shipment, diff: str) -> triton_cache.Compiled:
     with ExitStack() as cleanup:
         scratch = cleanup.enter_context(scratch_folder())
         root = _unpack(shipment, scratch)
-        for name, text in apply_diff(root, diff).items():
-            if name not in shipment.sources:
-                return {}
-            (root / name).unlink()
+        files = apply_diff(root, diff)
+        try:
+            check_paths(root, files, shipment.sources)
+        except PatchError:  # screening says why
+            return {}
+        for name, text in files.items():
+            (root / name).unlink(missing_ok=True)
             (root / name).write_bytes(text.encode(errors="surrogateescape"))
         environment = sandbox.environment(scratch, scratch / "cache")
         prefix = sandbox.prefix(sandbox.choose(shipment.isolation), [scratch])

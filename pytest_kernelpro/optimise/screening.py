@@ -24,7 +24,7 @@ from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, K
 from pytest_kernelpro.optimise import races
 from pytest_kernelpro.optimise.feedback import feedback_on
 from pytest_kernelpro.optimise.harness import Harness
-from pytest_kernelpro.patch import apply_diff, read_source
+from pytest_kernelpro.patch import apply_diff, check_paths, read_source
 from pytest_kernelpro.proposers.source_edits import parse
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
@@ -80,11 +80,10 @@ def rejection(error: KernelProError) -> Evaluation:
 def patched_files(harness: Harness, diff: str, sources: Collection[str]) -> dict[str, str]:
     """Raises PatchError or SameCode for a diff that is not worth running."""
     files = apply_diff(harness.root, diff)
-    if outside := sorted(files.keys() - set(sources)):
-        raise PatchError(
-            f"it changes {outside[0]}, and may change only {', '.join(sources)}; see the marker's sources="
-        )
-    if all(_same_code(name, read_source(harness.root / name), text) for name, text in files.items()):
+    check_paths(harness.root, files, sources)
+    before = {name: read_source(harness.root / name) if name in sources else "" for name in files}
+    unchanged = [name for name, text in files.items() if _same_code(name, before[name], text)]
+    if len(unchanged) == len(files):
         raise SameCode("it changes only comments or layout, so it is the same code")
     return files
 
@@ -108,6 +107,8 @@ class Screener:
     def __init__(self, harness: Harness, sources: Collection[str], tree: Tree, *, diagnose: bool) -> None:
         self._harness, self._sources, self._tree, self._diagnose = harness, sources, tree, diagnose
         self._worker: Worker | None = None
+        # The files that the last candidate added to the worker's tree.
+        self._added: set[str] = set()
 
     def __call__(self, proposal: Proposal, seconds_left: float) -> Evaluation:
         with device_lock.shared(self._harness.record.device):
@@ -119,6 +120,10 @@ class Screener:
             files = patched_files(harness, proposal.diff, self._sources)
         except KernelProError as error:
             return rejection(error)
+        if self._added - files.keys():  # a worker can only put back files that the project has
+            harness.release(self._worker)
+            self._worker = None
+        self._added = files.keys() - set(self._sources)
         worker = self.warm_up()
         try:
             with worker.time_limit(deadline - device_lock.clock()):

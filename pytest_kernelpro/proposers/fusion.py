@@ -1,27 +1,27 @@
 """Turns a chain of PyTorch operators into fused kernels, by having Inductor compile the function."""
 
-import ast
 from collections.abc import Callable
 
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.proposers.file_beside import FileBeside
 from pytest_kernelpro.proposers.problem import Problem
-from pytest_kernelpro.proposers.source_edits import Edits, parse
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
+from pytest_kernelpro.structure.fast_path import compiled_path
 from pytest_kernelpro.wording import counted
 
 # More than this comes from a Python loop, which torch.compile would unroll for minutes.
 MAX_OPERATORS = 300
 # Refining takes Inductor up to a minute, and seldom closes a larger gap to another proposer's kernel than this.
 _MOST_BEHIND = 1.3
-_FUSE = ("fuse its {count} operators with torch.compile", "@torch.compile")
+_FUSE = ("fuse its {count} operators with torch.compile", "")
 _TUNE = (
     "fuse with torch.compile, and have Inductor tune each kernel's blocks",
-    '@torch.compile(options={"coordinate_descent_tuning": True})',
+    'options={"coordinate_descent_tuning": True}',
 )
 _TEMPLATES = (
     "fuse with torch.compile, epilogues into the matrix products too",
-    '@torch.compile(mode="max-autotune-no-cudagraphs")',
+    'mode="max-autotune-no-cudagraphs"',
 )
 
 
@@ -61,22 +61,8 @@ class Fusion:
     def begin(self, node: Node, tree: Tree) -> Callable[[], Proposal]:
         step = self._next_step(node)
         assert step is not None and self._function and self._problem.definition
-        idea, decorator = self._steps[step]
-        path = self._problem.definition[0]
-        edits = Edits(self._problem.sources[path])
-        _import_torch(edits, self._function)
-        # Innermost, so that staticmethod and the like still wrap it.
-        edits.insert_at_line(self._function.lineno, [edits.indent_of(self._function) + decorator])
-        diff = make_diff(self._problem.root, {path: edits.result()})
+        idea, options = self._steps[step]
+        beside, device = FileBeside(self._problem), "cuda" if is_gpu(self._problem.arch) else "cpu"
+        path = compiled_path(beside.name, self._function, device, options)
+        diff = make_diff(self._problem.root, beside.decorating(path, "torch.compile"))
         return lambda: Proposal(self.name, idea.format(count=self._problem.profile.operators), diff, {"step": step})
-
-
-def _import_torch(edits: Edits, function: ast.FunctionDef) -> None:
-    body = [statement for statement in parse(edits.original).body if statement.lineno <= function.lineno]
-    names = [alias for statement in body if isinstance(statement, ast.Import) for alias in statement.names]
-    if any((alias.asname or alias.name.partition(".")[0]) == "torch" for alias in names):
-        return
-    code = [s for s in body if not isinstance(s, ast.Expr) and getattr(s, "module", "") != "__future__"]
-    first = next((statement for statement in code if "torch" in ast.unparse(statement).partition("\n")[0]), code[0])
-    is_import = isinstance(first, ast.Import | ast.ImportFrom)
-    edits.insert_before(first if is_import else code[0], ["import torch"] if is_import else ["import torch", "", ""])

@@ -25,7 +25,30 @@ _ENERGY = (
     "used, spills, and every instruction that is executed."
 )
 
-INSTRUCTIONS = """\
+BUILD_EXAMPLE = '''\
+@functools.cache
+def _library():
+    """Built once for each source. None where it cannot be built, and then the original code runs."""
+    command = ["nvcc", "-O3", "-arch=sm_90", "-shared", "-Xcompiler", "-fPIC", "kernel.cu", "-o", "kernel.so"]
+    cache = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache/torch_extensions")
+    library = cache / f"kernel_{hashlib.sha256(repr((command, _SOURCE)).encode()).hexdigest()[:16]}.so"
+    try:
+        if not library.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                Path(folder, "kernel.cu").write_text(_SOURCE)
+                subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+                Path(folder, "kernel.so").replace(library)  # another process never sees half a file
+        return ctypes.CDLL(str(library))
+    except OSError:  # no compiler, or nowhere to write
+        return None
+    except subprocess.CalledProcessError as error:
+        if "PYTEST_CURRENT_TEST" in os.environ:  # a test must not pass on the fallback unnoticed
+            raise RuntimeError(error.stderr) from None
+        warnings.warn(f"the kernel could not be built: {error.stderr}")
+        return None'''
+
+INSTRUCTIONS = f"""\
 You make kernels faster. Your reply becomes a patch that a maintainer will review, so write clear, commented code.
 
 An independent judge runs it in another process, and rejects it unless all of this holds:
@@ -34,10 +57,41 @@ An independent judge runs it in another process, and rejects it unless all of th
 - It is right on hidden inputs: other values, scalar arguments and defaults, very large and small scales, large offsets,
   rows of zeros, other sizes with ragged tails, a batch of one, other strides, unaligned addresses, and a module's other
   mode. A fast path for some inputs or data types must check for them and otherwise fall back to the original code.
-- Names, signatures, output shapes, types and contiguity stay, and so do gradients where the original has them.
+- Names, signatures, output shapes, types and memory formats stay, and so do gradients where the original has them.
 - It changes no input or global setting, keeps no result between calls, returns fresh memory, gives the same bits each
   time if the original does, and does all its work on the current stream.
-Building at import or on first use is fine. Build into a temporary folder; there is no network.
+- If it builds C++ or CUDA, it gives the same results with no compiler installed, and a second process does not compile
+  again. There is no network.
+
+A library has to be able to take the patch. Put new kernels and their guard into a new file beside the source, and keep
+the original code as the fallback, so that the source still imports without Triton:
+
+```python
+try:
+    from ._layers_norm_fast import fast_norm  # with no dot if the source is not in a package
+except ImportError:
+    fast_norm = None
+
+
+def norm(x, weight, eps):
+    if not torch.jit.is_scripting():
+        fast = fast_norm(x, weight, eps) if fast_norm else None  # None for a call that it was not written for
+        if fast is not None:
+            return fast
+    ...
+```
+
+The guard takes only what the kernel handles. It asks `type(x) in (torch.Tensor, torch.nn.Parameter)` and
+`type(layer) is torch.nn.Linear`, never a class's name or `isinstance`. It steps aside for a layer that it would skip if
+that has hooks or a replaced `forward`, for gradients that it does not compute, and under torch.compile,
+torch.jit.trace, vmap and forward-mode AD. Numbers such as `eps` are arguments of the kernel. NaN and infinities come
+out as in the original.
+
+Keep native source in a string in the new file, and build it on first use, like this:
+
+```python
+{BUILD_EXAMPLE}
+```
 
 Reply in this form, and think in words before you write code:
 
@@ -52,7 +106,7 @@ FILE: path/of/a/source.py
 the whole new file
 ```
 
-Give one FILE block for each file that you change. For a long file you may give a ```diff block instead."""
+Give one FILE block for each file that you change or add. For a long file you may give a ```diff block instead."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +136,7 @@ def plan_turn(node: Node) -> dict[str, Any]:
 
 def build(problem: Problem, node: Node, tree: Tree, plan: dict[str, Any], feedback: str) -> Prompt:
     evaluation, parts = node.evaluation, []
-    changed = {name: text for name, text in texts_at(problem, node).items() if text != problem.sources[name]}
+    changed = {name: text for name, text in texts_at(problem, node).items() if text != problem.sources.get(name)}
     if node.parent is None:
         parts.append("# Mode: first draft\nStart from the original above.")
     elif evaluation.works:
@@ -120,7 +174,8 @@ def _task(problem: Problem) -> str:
     lines += [_ENERGY] if problem.saves_energy else []
     lines += [f"Write {_LANGUAGES[problem.language]}.", f"Installed: {', '.join(problem.toolchain)}."]
     lines += ["The test calls it with:", *(f"- {line}" for line in problem.inputs)]
-    return "\n".join(lines) + f"\n\n# The original\nYou may change only these files.\n\n{_files(problem.sources)}"
+    lines += ["", "# The original", "You may change only these files, and add files beside them.", ""]
+    return "\n".join((*lines, _files(problem.sources)))
 
 
 def _files(texts: dict[str, str]) -> str:

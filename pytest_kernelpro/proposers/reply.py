@@ -1,10 +1,13 @@
 """Turning a model's reply into a patch."""
 
+import os
 import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
 from typing import Any
 
 from pytest_kernelpro.errors import PatchError, UnusableReply
-from pytest_kernelpro.patch import apply_diff, make_diff, with_line_ends_of, without_mark
+from pytest_kernelpro.patch import apply_diff, check_paths, make_diff, with_line_ends_of, without_mark
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Proposal
 
@@ -31,8 +34,14 @@ def to_proposal(problem: Problem, author: str, reply: str, shown: dict[str, str]
     if (whole := _BLOCK.fullmatch(reply.strip())) and whole["language"].lower() in ("markdown", "md"):
         reply = whole["text"]
     files = _files(problem, reply, shown)
-    diff = make_diff(problem.root, shown | files)
-    if not diff or all(text == shown[name] for name, text in files.items()):
+    texts = _still_used(problem, shown | files, files)
+    try:
+        changed = [name for name, text in texts.items() if text != problem.sources.get(name)]
+        check_paths(problem.root, changed, problem.sources)
+    except PatchError as error:
+        raise UnusableReply(f"the reply is unusable, as {error}") from None
+    diff = make_diff(problem.root, texts)
+    if not diff or all(text == shown.get(name) for name, text in files.items()):
         raise UnusableReply("the reply changes nothing")
     prose = _BLOCK.sub("", reply)
     ideas = [
@@ -64,6 +73,17 @@ def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str
         files = dict.fromkeys(shown, unnamed[0])
     if not files:
         raise UnusableReply("the reply has no whole FILE block or diff")
-    if outside := sorted(files.keys() - shown.keys()):
-        raise UnusableReply(f"the reply changes {outside[0]}, which is not among the sources")
-    return {name: with_line_ends_of(shown[name], text) for name, text in files.items()}
+    for name in sorted(files.keys() - shown.keys()):
+        if os.path.lexists(problem.root / name):
+            raise UnusableReply(f"the reply changes {name}, which is not among the sources")
+    return {name: with_line_ends_of(shown.get(name, ""), text) for name, text in files.items()}
+
+
+def _still_used(problem: Problem, texts: dict[str, str], written: Collection[str]) -> dict[str, str]:
+    """A reply cannot delete a file that an earlier version added, so that goes once nothing names it."""
+    kept = {name: text for name, text in texts.items() if name in problem.sources or name in written}
+    while named := [
+        name for name in texts.keys() - kept if any(PurePosixPath(name).stem in text for text in kept.values())
+    ]:
+        kept |= {name: texts[name] for name in named}
+    return kept

@@ -1,20 +1,18 @@
 """Writes fused Triton kernels for plain PyTorch code, matched on its traced graph, and then tunes them."""
 
-import ast
 import importlib.util
 import itertools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kernelpro.errors import ProposerError
 from pytest_kernelpro.patch import make_diff
+from pytest_kernelpro.proposers.file_beside import FileBeside
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
-from pytest_kernelpro.proposers.source_edits import Edits, parse
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
 from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
-from pytest_kernelpro.structure.fast_path import FastPath, fast_path
+from pytest_kernelpro.structure.fast_path import fast_path
 from pytest_kernelpro.structure.patterns.convolution import Convolution
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
 from pytest_kernelpro.structure.patterns.rewrites import simplify
@@ -41,7 +39,7 @@ class Structure:
             raise ProposerError("it is not a `def` with a body of its own in one of its sources")
         if outline.needs_gradients:
             raise ProposerError("the call needs gradients, and these kernels are for calls under torch.no_grad()")
-        self._problem, self._function = problem, function
+        self._problem = problem
         self._traced = trace(outline)
         simplify(self._traced.graph)
         self._plans: dict[tuple[str, ...], Plan] = {}
@@ -74,7 +72,7 @@ class Structure:
                 others[-2:] = []
                 others.insert(2, self._start(sorted([*state["libraries"], anchor]), state["choices"]))
             elif self._plan(state["libraries"]).is_one_region and not Fusion(self._problem).obstacle:
-                others.pop()  # Inductor for all of it is fusion's patch, which is one line
+                others.pop()  # Inductor for all of it is fusion's patch
             moves += [(rank / share, other) for rank, other in enumerate(others, 1) if share >= _LEAST_SHARE]
         ordered = (other for _, other in sorted(moves, key=lambda move: move[0]))
         return (other for other in ordered if any(config != EAGER for config in other["choices"].values()))
@@ -110,82 +108,12 @@ class Structure:
         return f"fuse {'; '.join(parts[:3])}" + (f", and {len(parts) - 3} more" if len(parts) > 3 else "")
 
     def _patched(self, state: State) -> dict[str, str]:
-        problem, function = self._problem, self._function
-        assert problem.definition
-        major, minor = Target(problem.arch).capability
-        text = problem.sources[problem.definition[0]]
-        holder = next(s for s in parse(text).body if s.lineno <= function.lineno <= (s.end_lineno or 0))
-        name = (
-            holder.name if isinstance(holder, ast.ClassDef) and function.name == "forward" else function.name
-        ).lower()
-        path = fast_path(
-            name.strip("_"), self._traced, self._plan(state["libraries"]), state["choices"], (major, minor)
-        )
-        return {problem.definition[0]: _inserted(path, text, holder, function)}
+        beside, (major, minor) = FileBeside(self._problem), Target(self._problem.arch).capability
+        path = fast_path(beside.name, self._traced, self._plan(state["libraries"]), state["choices"], (major, minor))
+        return beside.tried_first(path, "Fused Triton kernels")
 
 
 def _below(node: Node) -> Iterator[Node]:
     for child in node.children:
         yield child
         yield from _below(child)
-
-
-def _inserted(path: FastPath, text: str, holder: ast.stmt, function: ast.FunctionDef) -> str:
-    """The original stays as it is, behind a first line that tries the fast path."""
-    edits, body = Edits(text), parse(text).body
-    imports = [s for s in body if isinstance(s, ast.Import | ast.ImportFrom) and s.lineno < holder.lineno]
-    added = {statement: statement for statement in path.imports} | path.definitions
-    missing = {key: code for key, code in added.items() if not _is_there(code, body, holder)}
-    new_imports = [code for key, code in missing.items() if key in path.imports]
-    definitions = [
-        line for key, code in missing.items() if key not in path.imports for line in (*code.split("\n"), "", "")
-    ]
-    if imports:
-        _add_imports(edits, imports, new_imports)
-    edits.insert_before(holder, definitions if imports else [*new_imports, "", "", *definitions], above_comments=True)
-    used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
-    used |= {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
-    result = next(name for name in ("fast" + "_" * count for count in itertools.count()) if name not in used)
-    first = function.body[ast.get_docstring(function) is not None]
-    edits.insert_before(
-        first, [f"if ({result} := {path.call}) is not None:", f"    return {result}"], above_comments=True
-    )
-    return edits.result()
-
-
-def _add_imports(edits: Edits, present: Sequence[ast.stmt], new: list[str]) -> None:
-    """The standard library's go with their like, above the others."""
-    standard = [line for line in new if _is_standard(ast.parse(line).body[0])]
-    if leading := list(itertools.takewhile(_is_standard, present)):
-        edits.insert_at_line((leading[-1].end_lineno or 0) + 1, standard)
-    elif standard:
-        edits.insert_at_line(present[0].lineno, [*standard, ""])
-    edits.insert_at_line((present[-1].end_lineno or 0) + 1, [line for line in new if line not in standard])
-
-
-def _is_standard(statement: ast.stmt) -> bool:
-    return ast.unparse(statement).split()[1].partition(".")[0] in sys.stdlib_module_names
-
-
-def _bindings(statement: ast.stmt) -> dict[str, str]:
-    """The names that a top-level statement defines, each with what it stands for."""
-    if isinstance(statement, ast.Import):
-        return {
-            a.asname or a.name.partition(".")[0]: a.name if a.asname else a.name.partition(".")[0]
-            for a in statement.names
-        }
-    if isinstance(statement, ast.ImportFrom):
-        return {alias.asname or alias.name: f"{statement.module}.{alias.name}" for alias in statement.names}
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name: ast.dump(statement)}
-    stored = (node for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    return {node.id: ast.dump(statement) for node in stored}
-
-
-def _is_there(code: str, body: list[ast.stmt], holder: ast.stmt) -> bool:
-    """Whether the file has defined it alike. Raises ProposerError if its name means something else there."""
-    ((name, meaning),) = _bindings(ast.parse(code).body[0]).items()
-    found = [(statement, _bindings(statement)[name]) for statement in body if name in _bindings(statement)]
-    if any(other != meaning for _, other in found):
-        raise ProposerError(f"its file has something else by the name {name}")
-    return any(statement.lineno < holder.lineno or not code.startswith(("import", "from")) for statement, _ in found)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from pytest_kernelpro.errors import ConfigError, PatchError
-from pytest_kernelpro.patch import apply_diff, changed_paths, read_source
+from pytest_kernelpro.patch import added_paths, apply_diff, changed_paths, check_paths, read_source
 from pytest_kernelpro.publish.checkout import checked_out, open_repository
 from pytest_kernelpro.publish.failures import PublishError
 from pytest_kernelpro.publish.offer import is_baseline
@@ -85,7 +85,7 @@ class Origin:
             with checked_out(self._root, parent) as folder:
                 for name, text in self._patched_files(folder, diff).items():
                     (folder / name).write_bytes(text.encode(errors="surrogateescape"))
-                    self._run("add", "--update", "--", name, folder=folder)
+                    self._run("add", "--force", "--", name, folder=folder)
                 tree = self._run("write-tree", folder=folder)
         except PatchError as error:
             raise PublishError(f"the patch does not apply: {error}. Run the search again") from None
@@ -93,19 +93,21 @@ class Origin:
 
     def _patched_files(self, folder: Path, diff: str) -> dict[str, str]:
         """results.json comes from a job that ran candidates, so its diff is not trusted to stay among the sources."""
-        names = changed_paths(diff)
+        names, added = changed_paths(diff), added_paths(diff)
         for name in names:
             path = folder / name
             if {".git", ".github", ".gitea"} & set(PurePosixPath(name.lower()).parts):
                 raise PublishError(f"the patch changes {name}, which is no kernel's source")
             if path.resolve() != folder.resolve() / name:
                 raise PublishError(f"the patch changes {name} through a symbolic link. Name the real file in sources=")
-            if not path.is_file():
+            if name not in added and not path.is_file():
                 raise PublishError(
                     f"{name} is not on the base branch. Commit and push it, or give pytest's root folder with --root"
                 )
         files = apply_diff(folder, diff)
-        for name in (name for name in names if not is_baseline(name)):
+        sources = [name for name in names if name not in added and not is_baseline(name)]
+        check_paths(folder, [*sources, *added], sources)
+        for name in sources:
             measured = read_source(self._root / name) if (self._root / name).is_file() else None
             if measured not in (read_source(folder / name), files[name]):
                 raise PublishError(

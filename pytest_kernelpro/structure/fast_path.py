@@ -1,23 +1,36 @@
-"""The text that a patch adds: helpers, kernels, and a guarded function that stands for the original."""
+"""The file that a patch adds: helpers, kernels, and a guarded function that stands for the original."""
 
 import ast
+import copy
 import functools
 import re
+import symtable
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_kernelpro.structure.codegen.guard import Guard
 from pytest_kernelpro.structure.codegen.region import Config, Region, render
 from pytest_kernelpro.structure.graph import Traced
 from pytest_kernelpro.structure.patterns.plan import Plan
-from pytest_kernelpro.structure.python_text import Names, literal, wrapped
+from pytest_kernelpro.structure.python_text import Names, wrapped
 
+# Should a release of PyTorch drop one of the private names, the import fails and the original code runs.
 _IMPORTS = {
-    r"\bfunctools\.": "import functools",
-    r"\bmath\.": "import math",
-    r"\btorch\.": "import torch",
-    r"\btriton\.": "import triton",
-    r"\btl\.": "import triton.language as tl",
-    r"\blibdevice\.": "from triton.language.extra import libdevice",
+    "functools": "import functools",
+    "importlib": "import importlib.util",
+    "math": "import math",
+    "os": "import os",
+    "shutil": "import shutil",
+    "sys": "import sys",
+    "types": "import types",
+    "torch": "import torch",
+    "triton": "import triton",
+    "tl": "import triton.language as tl",
+    "_are_functorch_transforms_active": "from torch._C import _are_functorch_transforms_active",
+    "forward_ad": "from torch.autograd import forward_ad",
+    "_global_forward_hooks": "from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks",
+    "libdevice": "from triton.language.extra import libdevice",
 }
 
 
@@ -31,7 +44,11 @@ class FastPath:
 
     @property
     def source(self) -> str:
-        return "\n\n\n".join(("\n".join(self.imports), *self.definitions.values())) + "\n"
+        standard = [line for line in self.imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
+        groups = filter(None, (standard, [line for line in self.imports if line not in standard]))
+        constants = [text for name, text in self.definitions.items() if name.isupper()]
+        head = "\n\n".join(map("\n".join, (*groups, constants))).rstrip()
+        return "\n\n\n".join((head, *(text for name, text in self.definitions.items() if not name.isupper()))) + "\n"
 
 
 def _definitions(source: str) -> dict[str, str]:
@@ -47,7 +64,7 @@ def _definitions(source: str) -> dict[str, str]:
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    return _definitions(render("helpers"))
+    return _definitions(render("guards")) | _definitions(render("helpers"))
 
 
 def _with_helpers(own: dict[str, str]) -> dict[str, str]:
@@ -77,26 +94,44 @@ def fast_path(
             lines.append(f"{', '.join(map(names.give, step.outputs))} = {function}({arguments})")
         else:
             lines += names.statements(step)
-    tensors = [str(node.target) for node in traced.graph.nodes if node.op == "placeholder"]
-    tensors = [parameter for parameter in tensors if any(f"_summary({parameter})" in c for c in traced.conditions)]
-    tables = {f"_{name}_{root}_layers".replace("_self_", "_").upper(): root for root in traced.settings}
+    guard, parameters = Guard(traced, capability), ", ".join(traced.parameters)
     entry = render(
-        "entry",
-        name=name,
-        parameters=", ".join(traced.parameters),
-        tables={
-            table: {literal(path): literal(read) for path, read in traced.settings[root].items()}
-            for table, root in tables.items()
-        },
-        conditions=[
-            *traced.conditions,
-            *(f"_is_built_like({root}, {table})" for table, root in tables.items()),
-            f"_is_plain_inference({', '.join((*tensors, *traced.settings))})",
-            *([f"_capability(torch.cuda.current_device()) == {capability}"] if capability else []),
-        ],
-        lines=lines,
+        "entry", name=name, parameters=parameters, names=guard.names, conditions=guard.conditions(), lines=lines
     )
-    definitions = _with_helpers(_definitions("\n\n".join((*sources, entry))))
-    text = "\n".join(definitions.values())
-    imports = [statement for pattern, statement in _IMPORTS.items() if re.search(pattern, text)]
-    return FastPath(imports, definitions, f"_fast_{name}({', '.join(traced.parameters)})")
+    return _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")
+
+
+def compiled_path(name: str, function: ast.FunctionDef, device: str, options: str) -> FastPath:
+    """Its `call` is a decorator that puts the function under torch.compile, with these keyword arguments."""
+    bare = copy.deepcopy(function.args)
+    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    parameters = [node for node in ast.walk(bare) if isinstance(node, ast.arg)]
+    for parameter in parameters:
+        parameter.annotation = None
+    positional = [each.arg for each in (*bare.posonlyargs, *bare.args)] + (
+        [f"*{bare.vararg.arg}"] if bare.vararg else []
+    )
+    keywords, others = [each.arg for each in bare.kwonlyargs], [bare.kwarg.arg] if bare.kwarg else []
+    variables = Names((function.name, *(each.arg for each in parameters)))
+    source = render(
+        "compiled",
+        name=name,
+        function=function.name + "_" * (function.name in ("types", "functools", "wrapper", "_choose")),
+        device=device,
+        options=options,
+        original=variables.fresh("original"),
+        choose=variables.fresh("choose"),
+        signature=ast.unparse(bare),
+        given=[*positional, *keywords, *(f"*{each}.values()" for each in others)],
+        passed=", ".join((*positional, *(f"{each}={each}" for each in keywords), *(f"**{each}" for each in others))),
+    )
+    return _whole(source, f"_fast_{name}")
+
+
+def _whole(source: str, call: str) -> FastPath:
+    definitions = _with_helpers(_definitions(source))
+    scopes = [symtable.symtable("\n".join(definitions.values()), "patch", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    used = {symbol.get_name() for scope in scopes for symbol in scope.get_symbols() if symbol.is_global()}
+    return FastPath([statement for name, statement in _IMPORTS.items() if name in used], definitions, call)

@@ -1,6 +1,6 @@
 """The traced graph: torch.fx nodes, each with an example of its value on the meta device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,19 @@ def expect(value: object, traced: object) -> None:
     """As a node: the rest of the graph holds only if the value is the one that was traced."""
 
 
+# What is noted of a layer beside its attributes, under keys that no attribute has. An opaque one is called as it is.
+CLASS, CALLED, OPAQUE, CHILDREN = "class", "is called", "is opaque", "its children"
+_LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Defined:
+    """A class or a function, by where it was defined and what is wrapped around it."""
+
+    origin: str
+    is_method: bool = False
+
+
 @dataclass
 class Traced:
     graph: Graph
@@ -26,6 +39,28 @@ class Traced:
     conditions: list[str] = field(default_factory=list)
     # By the parameter that holds a module, then by a submodule's path: what the trace read of it.
     settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    # Of the arguments that the graph takes, a TensorOutline or `float`.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    # Constants and functions, by module and dotted path. The function's own module is "".
+    globals: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+
+def is_literal(value: Any) -> bool:
+    return all(map(is_literal, value)) if isinstance(value, tuple | list) else isinstance(value, _LITERALS)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from the longest stride to the shortest. One of size 1 has the stride of the one before it."""
+    return tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
+
+
+def stride_pattern(shape: Sequence[int], strides: Sequence[int]) -> tuple[int | None, ...]:
+    """As the patch's `_lies_in` takes it."""
+    return tuple(dim if strides[dim] else None for dim in memory_order(shape, strides))
+
+
+def order_of(node: Any) -> tuple[int, ...]:
+    return memory_order(shape_of(node), example(node).stride())
 
 
 def example(value: Any) -> Any:

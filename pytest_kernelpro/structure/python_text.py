@@ -67,11 +67,31 @@ def literal(value: Any, names: "Names | None" = None) -> str:
     return json.dumps(value) if isinstance(value, str) else "..." if value is ... else repr(value)
 
 
+def equality(value: str, constant: Any) -> str:
+    """For a guard. A tensor can equal a number too."""
+    is_singleton = constant is None or constant is ... or isinstance(constant, bool)
+    return f"{value} is {literal(constant)}" if is_singleton else f"_equals({value}, {literal(constant)})"
+
+
 class Names:
     """The variables of one function. Sizes and a module's tensors are written out where they are used."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = {"torch", "triton", "tl", "len", "abs", "min", "max", "sum", "float", "range", *reserved}
+        self._taken = {
+            "torch",
+            "triton",
+            "tl",
+            "sys",
+            "math",
+            "len",
+            "abs",
+            "min",
+            "max",
+            "sum",
+            "float",
+            "range",
+            *reserved,
+        }
         self._given: dict[Node, str] = {}
 
     def fresh(self, wanted: str) -> str:

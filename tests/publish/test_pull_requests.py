@@ -157,6 +157,20 @@ def test_a_patch_outside_the_sources_is_refused_and_the_next_goes_on(project, na
     assert project.pushed("kernel.py") == "BLOCK = 64"
 
 
+def test_a_new_file_is_pushed_only_if_it_is_harmless_and_beside_a_changed_source(project):
+    def adding(name, **changes):
+        return project.win(diff=make_diff(project.root, {"kernel.py": "BLOCK = 64\n", name: "NEW = 1\n"}), **changes)
+
+    (project.root / ".gitignore").write_text("_k*.py\n")
+    project.commit_and_push()
+    bad = [adding("conftest.py", kernel="a"), adding("__kernelpro__/more.py", kernel="b")]
+
+    status, output = project.pr(*bad, adding("_kernel_fast.py"))
+
+    assert status == 1 and "for its name alone" in output and "only beside a source" in output
+    assert project.pushed("_kernel_fast.py") == "NEW = 1" and not (project.root / "_kernel_fast.py").exists()
+
+
 def test_a_shallow_detached_checkout_as_in_actions(project, tmp_path, monkeypatch):
     project.commit_and_push()
     git(tmp_path, "clone", "--depth=1", project.bare.as_uri(), "shallow")

@@ -101,6 +101,9 @@ class Body:
         expression = self._results[node](value_of) if node in self._results else self.region.expression(node, value_of)
         return self.assign(node.name, expression)
 
+    def number(self, value: Node | float) -> str:
+        return self.value(value, ()) if isinstance(value, Node) else pointwise.number(value)
+
     def compute_and_store(self) -> None:
         for node in self.region.nodes:
             if node not in self._results and (reduction := reduction_of(node)):

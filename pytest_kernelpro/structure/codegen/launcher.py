@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from pytest_kernelpro.structure.codegen.body import Body
-from pytest_kernelpro.structure.codegen.fused import Frame
-from pytest_kernelpro.structure.graph import example, is_tensor, shape_of
+from pytest_kernelpro.structure.codegen.fused import Axis, Frame
+from pytest_kernelpro.structure.graph import example, is_tensor, order_of, shape_of, stride_pattern
 
 
 def as_tuple(items: list[str]) -> str:
@@ -15,6 +15,27 @@ def as_tuple(items: list[str]) -> str:
 
 def product(items: list[str]) -> str:
     return " * ".join(item for item in items if item != "1") or "1"
+
+
+def allocation(node: Node, shape: str, device: str) -> str:
+    """Python for a tensor that lies in memory as PyTorch's own result does."""
+    order, options = order_of(node), f"dtype={example(node).dtype}, device={device}"
+    if list(order) == sorted(order):
+        return f"torch.empty({shape}, {options})"
+    return f"torch.empty_permuted({shape}, {order}, {options})"
+
+
+def _can_walk(node: Node, frame: Frame, axes: list[Axis]) -> bool:
+    """Whether each axis has one stride in that layout. If not, `reshape` would hand the kernel a copy to write to."""
+    lying = [frame[dim] for dim in order_of(node) if shape_of(node)[dim] != 1]
+    runs = ([dim for dim in axis.dims if dim in lying] for axis in axes)
+    return all(lying[lying.index(run[0]) :][: len(run)] == run for run in runs)
+
+
+def _has_permuted_inputs(graph: Graph) -> bool:
+    """Whether a library operator then keeps their layout depends on the device, so the trace may have guessed wrong."""
+    orders = (order_of(node) for node in graph.nodes if node.op in ("placeholder", "get_attr") and is_tensor(node))
+    return any(list(order) != sorted(order) for order in orders)
 
 
 def launch_parts(body: Body, sizes: dict[int, str], constant: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -33,13 +54,19 @@ def launch_parts(body: Body, sizes: dict[int, str], constant: tuple[str, ...] = 
         axes = body.axes_of(node, frame)
         passed = source = name if node in region.members else body.names.of(node)
         if node in region.members:
-            allocations.append(
-                f"{name} = torch.empty({as_tuple(shape(node, frame))}, dtype={example(node).dtype}, device=device)"
-            )
-            results.append(name)
+            as_pytorchs = allocation(node, as_tuple(shape(node, frame)), "device")
+            if _can_walk(node, frame, axes):
+                allocations.append(f"{name} = {as_pytorchs}")
+                results.append(name)
+            else:
+                options = f"dtype={example(node).dtype}, device=device"
+                allocations.append(f"{name} = torch.empty({as_tuple(shape(node, frame))}, {options})")
+                results.append(f"{as_pytorchs}.copy_({name})")
         else:
             own = [f"{source}.shape[{dim}]" for dim in range(len(frame))]
             guards += [f"{source}.shape == {as_tuple(shape(node, frame))}"] if shape(node, frame) != own else []
+            if node.op.startswith("call_") and _has_permuted_inputs(node.graph):
+                guards.append(f"_lies_in({stride_pattern(shape_of(node), example(node).stride())}, {source}.stride())")
         if len(axes) != len(frame):
             passed = body.names.fresh(f"{name}_view")
             walked = [product([sizes[dim] for dim in axis.dims if region.sizes[dim] != 1]) for axis in axes]

@@ -26,6 +26,8 @@ class ReducibleRow(Protocol):
 
     def assign(self, name: str, expression: str) -> str: ...
 
+    def number(self, value: Node | float) -> str: ...
+
 
 # Takes the row's statistics, and gives the result's expression. That is given the means to emit any other operand.
 Recipe = Callable[[ReducibleRow, Later], Callable[[Callable[[Any], str]], str]]
@@ -36,7 +38,7 @@ class Reduction:
     source: Node
     dims: tuple[int, ...]
     recipe: Recipe
-    # A weight and a bias, as large as the row.
+    # A weight and a bias, as large as the row, and numbers that are known only at run time.
     others: tuple[Node, ...] = ()
 
 
@@ -90,25 +92,24 @@ def _norm(input: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, **uns
     return _over(input, dim, lambda row, x: _finished(_length(row, x, p)))
 
 
-def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Reduction | None:
+def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12, out: None = None) -> Reduction | None:
     def recipe(row: ReducibleRow, x: Later) -> Callable[[Any], str]:
-        length = row.assign("length", f"_maximum({_length(row, x, p)}, {number(eps)})")
+        length = row.assign("length", f"_maximum({_length(row, x, p)}, {row.number(eps)})")
         return lambda _: f"{x()} / {length}"
 
-    return _over(input, dim, recipe) if p in (1, 2) and is_constant(eps) else None
+    return _over(input, dim, recipe, eps) if p in (1, 2) and not is_tensor(eps) else None
 
 
 def _scaled_norm(input: Node, shape: Any, weight: Any, bias: Any, eps: Any, *, centre: bool) -> Reduction | None:
     def recipe(row: ReducibleRow, x: Later) -> Callable[[Callable[[Any], str]], str]:
         values = _centred(row, x) if centre else x
-        scale = row.assign("scale", f"tl.rsqrt({_mean(row, _squared(values), 'variance')} + {number(eps)})")
+        scale = row.assign("scale", f"tl.rsqrt({_mean(row, _squared(values), 'variance')} + {row.number(eps)})")
         return lambda of: (
             f"{values()} * {scale}" + (f" * {of(weight)}" if weight else "") + (f" + {of(bias)}" if bias else "")
         )
 
     count = len(example(shape))
-    found = _over(input, tuple(range(-count, 0)), recipe) if isinstance(eps, float) else None
-    return found and Reduction(input, found.dims, recipe, tuple(filter(None, (weight, bias))))
+    return _over(input, tuple(range(-count, 0)), recipe, weight, bias, eps) if isinstance(example(eps), float) else None
 
 
 def _spread(form: str) -> Callable[..., Reduction | None]:
@@ -128,11 +129,12 @@ def _softmax(form: str) -> Callable[..., Reduction | None]:
     return lambda input, dim=None, *, _stacklevel=3, dtype=None: _over(input, dim, _exponential(form))
 
 
-def _over(source: Node, dim: Any, recipe: Recipe) -> Reduction | None:
+def _over(source: Node, dim: Any, recipe: Recipe, *others: Any) -> Reduction | None:
     dims = (dim,) if type(dim) is int else dim
     if not isinstance(dims, tuple | list) or not dims or not is_constant(dims) or not shape_of(source):
         return None
-    return Reduction(source, tuple(sorted(each % len(shape_of(source)) for each in dims)), recipe)
+    read = tuple(other for other in others if isinstance(other, Node))
+    return Reduction(source, tuple(sorted(each % len(shape_of(source)) for each in dims)), recipe, read)
 
 
 _MATCHERS: dict[str, Callable[..., Reduction | None]] = {

@@ -47,6 +47,8 @@ class Attention(Fused):
             "mixed",
             "start",
             "last",
+            "end",
+            "checksum",
             "offered",
             "given",
             "feature",

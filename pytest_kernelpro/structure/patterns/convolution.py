@@ -107,8 +107,11 @@ class Convolution(_SlidingKernel):
     @property
     def _interleaved(self) -> int:
         """How many neighbouring outputs of a transposed convolution one row of a tile holds, to write them together."""
-        stride = self.sliding.directions[-1].stride
-        return stride if self.sliding.kind == "conv_transpose" and stride in (2, 4) else 1
+        along = self.sliding.directions[-1]
+        # Zeros would stand in for the taps that some of them lack, and turn an infinite input into NaN there.
+        meet_equally_many_taps = along.dilation == 1 and along.taps % along.stride == 0
+        is_woven = self.sliding.kind == "conv_transpose" and along.stride in (2, 4) and meet_equally_many_taps
+        return along.stride if is_woven else 1
 
     def cost(self) -> float:
         assert self.sliding.weight

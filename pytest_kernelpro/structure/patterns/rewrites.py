@@ -20,9 +20,11 @@ from pytest_kernelpro.structure.graph import (
     is_constant,
     is_tensor,
     operator_of,
+    order_of,
     replace,
     shape_of,
 )
+from pytest_kernelpro.structure.trace.assumptions import summary
 
 # A channel's plane must fill a block of threads, or PyTorch's own norms are faster.
 _LEAST_PLANE = 256
@@ -104,12 +106,15 @@ def _group_norm(node: Node) -> None:
     args = bound(
         node, lambda input, num_groups, weight=None, bias=None, eps=1e-5: (input, num_groups, weight, bias, eps)
     )
-    if args and _has_planes(args[0]):
+    if args and _has_planes(args[0]) and order_of(node) == order_of(args[0]):
         _as_terms(node, "_group_terms", args, per_sample=True)
 
 
 def _norm_layer(node: Node) -> None:
     module, x = node.meta["module"], node.args[0] if len(node.args) == 1 else None
+    # The elementwise step keeps its input's order in memory, as not every norm does.
+    if not (is_tensor(x) and is_tensor(node) and order_of(node) == order_of(x)):
+        return
     layer = node.graph.create_node("get_attr", node.target, name="layer")
     layer.meta["example"] = module
     node.prepend(layer)
@@ -117,7 +122,7 @@ def _norm_layer(node: Node) -> None:
         node.meta["settings"]["track_running_stats"] = True
         _as_terms(node, "_running_terms", (layer, len(shape_of(x))), per_sample=False)
     elif type(module) in _BATCH_NORMS and module.training and module.momentum is not None and _has_planes(x):
-        node.meta["settings"]["momentum"] = module.momentum
+        node.meta["settings"]["momentum"] = summary(module.momentum)
         _as_terms(node, "_batch_terms", (x, layer), per_sample=False).meta["effect"] = True
     elif _has_planes(x) and _INSTANCE_NORMS.get(type(module)) == len(shape_of(x)) and not module.track_running_stats:
         node.meta["settings"]["track_running_stats"] = False

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from pytest_kernelpro.structure.codegen.fused import power_of_two, size_in_bytes
-from pytest_kernelpro.structure.codegen.launcher import as_tuple
+from pytest_kernelpro.structure.codegen.launcher import allocation, as_tuple
 from pytest_kernelpro.structure.codegen.pointwise import FLOATS, is_pointwise
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
 from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
@@ -135,10 +135,10 @@ class Rotary(Region):
             guards += [f"{x}.shape == {sizes}"] if x != lead else []
             guards += [" == ".join((*(f"2 * {names.of(half)}.shape[-1]" for half in turn.halves), f"{x}.shape[-1]"))]
             guards += [f"0 < {x}.shape[{first.heads}] * {x}.shape[3] <= {RESIDENT // _MOST_TENSORS}"]
-            options = f", dtype={wanted.dtype}" if wanted.dtype != given.dtype else ""
-            if wanted.is_contiguous() and not given.is_contiguous():
-                options += ", memory_format=torch.contiguous_format"
-            turns.append({"x": x, "out": names.fresh(f"{x}_out"), "options": options})
+            empty = allocation(turn.result, f"{x}.shape", f"{x}.device")
+            if (wanted.dtype, wanted.stride()) == (given.dtype, given.stride()):
+                empty = f"torch.empty_like({x})"
+            turns.append({"x": x, "out": names.fresh(f"{x}_out"), "empty": empty})
         guards += [f"{names.of(table)}.shape == {table_shape}" for table in first.tables]
         return render(
             "rotary",

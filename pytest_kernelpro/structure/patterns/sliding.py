@@ -131,6 +131,9 @@ def sliding_of(node: Node) -> Sliding | None:
     if not found or len(shape_of(node)) != rank + 2:
         return None
     fields, geometry = found
+    # In three dimensions, whether a convolution keeps its channels last depends on the library that PyTorch picks.
+    if rank == 3 and "weight" in fields and not example(node).is_contiguous():
+        return None
     if not is_constant(geometry, fields.get("groups")) or any(isinstance(each, str) for each in geometry):
         return None
     columns = [(each,) * rank if isinstance(each, int) else tuple(each) * (rank // len(each)) for each in geometry]

@@ -3,13 +3,10 @@
 Another instance of the same class may have another stride, so the patch checks all of it on every call.
 """
 
-import dis
 import inspect
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 from unittest import mock
@@ -18,26 +15,21 @@ import torch
 from torch import nn
 
 from pytest_kernelpro.capture.call import TensorOutline
-from pytest_kernelpro.structure.graph import Untraceable
-from pytest_kernelpro.structure.python_text import literal
+from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Untraceable
+from pytest_kernelpro.structure.graph import is_literal as is_literal
+from pytest_kernelpro.structure.python_text import equality
+from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList)
+# Their methods only find a module's children and tensors.
+_BOOKKEEPERS = (nn.Module.__module__, nn.Sequential.__module__)
 # PyTorch's layers that are one call of a function. The others are called as they are.
 _PLAIN_FILES = ("activation", "conv", "container", "dropout", "flatten", "linear", "normalization", "pooling", "loss")
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), "<")
-_LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
-
-
-def is_literal(value: Any) -> bool:
-    return all(map(is_literal, value)) if isinstance(value, tuple | list) else isinstance(value, _LITERALS)
 
 
 def summary(value: Any) -> Any:
-    """As the patch's `_summary` gives it."""
-    if isinstance(value, TensorOutline):
-        return f"{len(value.shape)}D {value.dtype} on {value.device}"
-    return value.__name__ if inspect.isroutine(value) else value
+    """What a guard asks of an input of the graph: a tensor's outline, and of a float only that it is one."""
+    return float if isinstance(value, float) else TensorOutline.of(value) if isinstance(value, torch.Tensor) else value
 
 
 def _is_traced_through(module: nn.Module) -> bool:
@@ -53,25 +45,28 @@ class GraphBuilder(Protocol):
 
     def evaluate(self, compute: Callable[[], Any]) -> Any: ...
 
-    def attribute(self, path: str, tensor: torch.Tensor) -> Any: ...
+    def attribute(self, path: str, tensor: torch.Tensor | float) -> Any: ...
+
+    def is_symbol(self, value: Any) -> bool: ...
 
     def call_module(self, path: str, module: nn.Module, read: dict[str, Any], args: Any, kwargs: Any) -> Any: ...
 
 
 class Assumptions:
-    def __init__(self, tracer: GraphBuilder, function: Callable[..., Any]) -> None:
-        self._tracer, self._globals = tracer, function.__globals__
+    """With `pins_floats`, a module's floats are constants of the graph and not its inputs."""
+
+    def __init__(self, tracer: GraphBuilder, function: Callable[..., Any], *, pins_floats: bool = False) -> None:
+        self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
+        self.global_names = GlobalNames(function)
         self._paths: dict[int, tuple[str, str]] = {}
         self._twins: dict[int, list[tuple[str, str]]] = {}
-        self._problem = ""
         self.conditions: list[str] = []
         self.settings: dict[str, dict[str, dict[str, Any]]] = {}
         if function.__code__.co_freevars not in ((), ("__class__",)):
             raise Untraceable("it is a closure")
 
     def require(self, name: str, value: Any) -> None:
-        is_singleton = value is None or isinstance(value, bool)
-        condition = f"{name} {'is' if is_singleton else '=='} {literal(value)}"
+        condition = equality(name, value)
         self.conditions += [condition] if condition not in self.conditions else []
 
     def add_root(self, name: str, root: nn.Module) -> None:
@@ -89,12 +84,25 @@ class Assumptions:
         if path not in read:
             if id(module) in self._twins and self._tracer.evaluate(lambda: module.state_dict()):
                 raise Untraceable("it holds a layer with weights under two names")
-            read[path] = {"class": type(module).__name__}
-            if isinstance(module, _CONTAINERS):
-                read[path]["length"] = self._tracer.evaluate(lambda: len(module))
+            read[path] = {CLASS: self._defined_class(type(module))}
             for other_root, other_path in self._twins.get(id(module), ()):
                 self.settings.setdefault(other_root, {})[other_path] = read[path]
         return read[path]
+
+    def _defined_class(self, kind: type) -> Defined:
+        is_own = kind.__module__ == self._globals["__name__"]
+        home = self._globals if is_own else getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        if found_at(home, kind.__qualname__) is not kind:
+            raise Untraceable(f"its class {kind.__qualname__} cannot be imported, so a guard could not know it")
+        return Defined(origin(kind, self._globals))
+
+    def _note_method(self, module: nn.Module, name: str) -> None:
+        if name in vars(module):
+            raise Untraceable(f"it calls {self._expression(module, name)}, which is not a method of its class")
+        method = getattr(type(module), name)
+        self._read_of(module)[name] = Defined(origin(method, self._globals), is_method=True)
+        if inspect.isfunction(function := inspect.unwrap(method)):
+            self.global_names.methods.add(function.__code__)
 
     def _expression(self, module: nn.Module, *names: str) -> str:
         root, path = self._paths[id(module)]
@@ -102,40 +110,48 @@ class Assumptions:
         return root + "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in steps)
 
     def _on_read(self, module: nn.Module, name: str, value: Any) -> Any:
-        if self._tracer.is_evaluating or name in _BOOKKEEPING or name.startswith("__") or inspect.ismethod(value):
+        tracer = self._tracer
+        if tracer.is_evaluating or name.startswith("__") or tracer.is_symbol(value):
             return value
-        if isinstance(value, nn.Module):
+        if name in _BOOKKEEPING:
+            if name == "_modules":
+                self._read_of(module)[CHILDREN] = list(value)
+        elif inspect.ismethod(value):
+            if value.__module__ not in _BOOKKEEPERS or name == "forward":
+                self._note_method(module, name)
+        elif isinstance(value, nn.Module):
             self._read_of(value)
-        elif isinstance(value, torch.Tensor):
-            self._read_of(module)[name] = summary(self._tracer.evaluate(lambda: TensorOutline.of(value)))
-            return self._tracer.attribute(self._expression(module, name), value)
-        elif is_literal(value) or (inspect.isroutine(value) and str(value.__module__).startswith("torch")):
-            self._read_of(module)[name] = summary(value)
+        elif isinstance(value, torch.Tensor) or (isinstance(value, float) and not self._pins_floats):
+            self._read_of(module)[name] = tracer.evaluate(lambda: summary(value))
+            return tracer.attribute(self._expression(module, name), value)
+        elif is_literal(value):
+            self._read_of(module)[name] = value
+        elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
+            self._read_of(module)[name] = Defined(origin(value, self._globals))
         else:
             raise Untraceable(f"it reads {self._expression(module, name)}, a {type(value).__name__}")
         return value
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         read = self._read_of(module)
+        read[CALLED] = True
+        self._note_method(module, "forward")
+        if type(module).__call__ is not nn.Module.__call__:
+            self._note_method(module, "__call__")
         if _is_traced_through(module):
             return module.forward(*args, **kwargs)
-        read["training"] = module.training
+        # The types of its tensors decide those of its results.
+        held = self._tracer.evaluate(
+            lambda: {
+                n: summary(t) for n, t in (*module.named_parameters(recurse=False), *module.named_buffers("", False))
+            }
+        )
+        read |= {OPAQUE: True, "training": module.training, **held}
         return self._tracer.call_module(self._expression(module), module, read, args, kwargs)
 
     def _on_frame(self, frame: FrameType, event: str, _: Any) -> None:
-        """The global constants that each function of the project names."""
-        code = frame.f_code
-        is_library = code.co_filename.startswith(_LIBRARIES) or "-packages/" in code.co_filename
-        if event != "call" or self._tracer.is_evaluating or (is_library and frame.f_globals is not self._globals):
-            return
-        for name in sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}):
-            value = frame.f_globals.get(name)
-            if name not in frame.f_globals or inspect.ismodule(value) or callable(value):
-                continue
-            if is_literal(value) and frame.f_globals is self._globals:
-                self.require(name, value)
-            else:
-                self._problem = f"it reads the global variable {name}"
+        if event == "call" and not self._tracer.is_evaluating:
+            self.global_names.entered(frame)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -171,5 +187,5 @@ class Assumptions:
             stack.callback(sys.setprofile, sys.getprofile())
             sys.setprofile(self._on_frame)
             yield
-        if self._problem:
-            raise Untraceable(self._problem)
+        if self.global_names.problem:
+            raise Untraceable(self.global_names.problem)

@@ -19,15 +19,22 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_kernelpro.capture.call import CallOutline, TensorOutline
 from pytest_kernelpro.capture.tensors import leaves
-from pytest_kernelpro.structure.graph import Traced, Untraceable, example, expect, has_effect
-from pytest_kernelpro.structure.python_text import INFIX, PREFIX, literal
-from pytest_kernelpro.structure.trace.assumptions import Assumptions, is_literal, summary
+from pytest_kernelpro.structure.graph import Traced, Untraceable, example, expect, has_effect, is_literal, memory_order
+from pytest_kernelpro.structure.python_text import INFIX, PREFIX
+from pytest_kernelpro.structure.trace.assumptions import Assumptions, summary
 from pytest_kernelpro.wording import exception_line
 
 _log = logging.getLogger(__name__)
 MAX_NODES = 1500
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "rrelu", "gumbel", "fractional")
 _IDENTITY_WHEN_OFF = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_CHANNELS_LAST = {
+    **dict.fromkeys(("conv2d", "conv_transpose2d"), (4, torch.channels_last)),
+    **dict.fromkeys(("conv3d", "conv_transpose3d"), (5, torch.channels_last_3d)),
+}
+# Numbers that decide which kernel fits. They are guarded, where others are passed to the kernel.
+_DECISIVE_KEYWORDS = ("p", "ord", "exponent", "correction", "label_smoothing", "dropout_p")
+_DECISIVE_PLACES = {"pow": 1, "norm": 1, "linalg_vector_norm": 1, "tensor": 0}
 
 
 class Symbol:
@@ -93,6 +100,17 @@ class Symbol:
     __hash__ = object.__hash__
 
 
+class _Float(Symbol):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(eps, float)` goes the way that it went in the real call."""
+        return float
+
+
+def _decided(value: Any) -> Any:
+    return value._settled() if type(value) is _Float else value
+
+
 def _define_operators() -> None:
     def method(function: Any, *, swapped: bool = False, in_place: bool = False) -> Callable[..., Any]:
         def apply(self: Symbol, *other: Any) -> Any:
@@ -114,6 +132,18 @@ _define_operators()
 
 def _on_meta(outline: TensorOutline) -> torch.Tensor:
     return torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
+
+
+def _laid_out(name: str, args: Any, result: Any) -> Any:
+    """A convolution keeps the channels last if its input or its weight has them so, except on the meta device."""
+    layout = _CHANNELS_LAST.get(name)
+    if (
+        layout
+        and any(memory_order(x.shape, x.stride()) == (0, *range(2, layout[0]), 1) for x in args[:2])
+        and result.dim() == layout[0]
+    ):
+        return result.contiguous(memory_format=layout[1])
+    return result
 
 
 def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,17 +170,21 @@ class Tracer(TorchFunctionMode):
         if len(self.graph.nodes) > MAX_NODES:
             raise Untraceable(f"it runs more than {MAX_NODES} operations")
         node.meta["example"] = value
-        return Symbol(node, self)
+        return (_Float if isinstance(value, float) else Symbol)(node, self)
+
+    def is_symbol(self, value: Any) -> bool:
+        return isinstance(value, Symbol)
 
     def argument(self, name: str, value: TensorOutline | float) -> Symbol:
         if isinstance(value, TensorOutline) and value.device != "cpu":
             self.device_type = value.device
         return self.symbol(self.graph.placeholder(name), value if isinstance(value, float) else _on_meta(value))
 
-    def attribute(self, path: str, tensor: torch.Tensor) -> Symbol:
+    def attribute(self, path: str, tensor: torch.Tensor | float) -> Symbol:
         if path not in self._attributes:
             node = self.graph.create_node("get_attr", path, name=path.rpartition(".")[2])
-            self._attributes[path] = self.symbol(node, self.evaluate(lambda: _on_meta(TensorOutline.of(tensor))))
+            value = tensor if isinstance(tensor, float) else self.evaluate(lambda: _on_meta(TensorOutline.of(tensor)))
+            self._attributes[path] = self.symbol(node, value)
         return self._attributes[path]
 
     def evaluate(self, compute: Callable[[], Any]) -> Any:
@@ -181,8 +215,10 @@ class Tracer(TorchFunctionMode):
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
         kwargs = dict(kwargs)
         in_place |= bool(kwargs.pop("inplace", False))
-        if name in _IDENTITY_WHEN_OFF and (kwargs.get("p") == 0 or kwargs.get("training") is False):
+        if name in _IDENTITY_WHEN_OFF and (kwargs.get("training") is False or kwargs.get("p") == 0):
             return args[0]
+        args = [_decided(value) if at == _DECISIVE_PLACES.get(name) else value for at, value in enumerate(args)]
+        kwargs = {key: _decided(value) if key in _DECISIVE_KEYWORDS else value for key, value in kwargs.items()}
         if name.endswith("_") and not name.startswith("_") and target not in INFIX:
             target, in_place = name[:-1], True
         if kwargs.get("out") is not None or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
@@ -208,7 +244,7 @@ class Tracer(TorchFunctionMode):
         kwargs = {**kwargs, "device": "meta"} if kwargs.get("device") is not None else kwargs
         function = functools.partial(_call_method, target) if isinstance(target, str) else target
         with torch.device("meta"):  # for factories, whatever the default device is
-            return self.evaluate(lambda: function(*args, **kwargs))
+            return self.evaluate(lambda: _laid_out(getattr(target, "__name__", ""), args, function(*args, **kwargs)))
 
     def _check_is_its_own(self, changed: Node, value: torch.Tensor) -> None:
         """An operation in place equals one that is not, if nothing else shares the memory."""
@@ -237,6 +273,13 @@ class Tracer(TorchFunctionMode):
 
 def trace(call: CallOutline) -> Traced:
     """Raises Untraceable, with the cause."""
+    try:
+        return _trace(call, pins_floats=False)
+    except Untraceable:  # not all that Python can do with a float can be done with a symbol
+        return _trace(call, pins_floats=True)
+
+
+def _trace(call: CallOutline, *, pins_floats: bool) -> Traced:
     function: Any = call.function
     function = function.forward if isinstance(function, torch.nn.Module) else function
     owner = (function.__self__,) if inspect.ismethod(function) else ()
@@ -246,8 +289,9 @@ def trace(call: CallOutline) -> Traced:
     given = inspect.signature(function).bind(*owner, *call.args, **call.kwargs)
     given.apply_defaults()
     tracer = Tracer()
-    assumptions = Assumptions(tracer, function)
+    assumptions = Assumptions(tracer, function, pins_floats=pins_floats)
     traced = Traced(tracer.graph, list(given.arguments), assumptions.conditions, assumptions.settings)
+    traced.globals = assumptions.global_names.expected
     for name, value in given.arguments.items():
         given.arguments[name] = _stand_in(name, value, traced, tracer, assumptions)
     try:
@@ -267,11 +311,8 @@ def trace(call: CallOutline) -> Traced:
 
 
 def _stand_in(name: str, value: Any, traced: Traced, tracer: Tracer, assumptions: Assumptions) -> Any:
-    if isinstance(value, TensorOutline):
-        traced.conditions.append(f"_summary({name}) == {literal(summary(value))}")
-        return tracer.argument(name, value)
-    if isinstance(value, float):
-        traced.conditions.append(f"isinstance({name}, float)")
+    if isinstance(value, TensorOutline | float):
+        traced.arguments[name] = summary(value)
         return tracer.argument(name, value)
     if isinstance(value, torch.nn.Module):
         assumptions.add_root(name, value)

@@ -1,0 +1,89 @@
+"""The conditions under which a traced graph is the function, as Python. Their helpers are in templates/guards.py.j2."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_kernelpro.capture.call import TensorOutline
+from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Traced, stride_pattern
+from pytest_kernelpro.structure.python_text import Names, equality, literal
+
+
+class Guard:
+    """With a `capability`, other GPUs keep the original code."""
+
+    def __init__(self, traced: Traced, capability: tuple[int, int] | None) -> None:
+        self._traced, self._capability = traced, capability
+        self._variables = Names((*traced.parameters, "sys", "type", "list", "getattr", "hasattr", "isinstance"))
+        # The variable that holds the globals of the patched file.
+        self.names = self._variables.fresh("names")
+        self._gpu = ""
+        self._devices: set[str] = set()
+
+    def conditions(self) -> list[str]:
+        traced = self._traced
+        found = [self._is(name, expected) for name, expected in traced.arguments.items()]
+        found += traced.conditions
+        for root, layers in traced.settings.items():
+            found += self._layers(root, layers)
+        for (module, path), expected in traced.globals.items():
+            first, dot, rest = path.partition(".")
+            start = f"sys.modules[{literal(module)}].{first}" if module else f"{self.names}[{literal(first)}]"
+            found.append(self._is(start + dot + rest, expected))
+        return found + [f"not torch.is_autocast_enabled({literal(device)})" for device in sorted(self._devices)]
+
+    def _is(self, value: str, expected: Any) -> str:
+        if isinstance(expected, TensorOutline):
+            order = stride_pattern(expected.shape, expected.strides)
+            return f"_is_tensor({value}, {self._device(value, expected.device)}, {expected.dtype}, {order})"
+        if isinstance(expected, Defined):
+            return f"_is({value}, {literal(expected.origin)}, {self.names})"
+        return f"isinstance({value}, float)" if expected is float else equality(value, expected)
+
+    def _device(self, tensor: str, kind: str) -> str:
+        self._devices.add(kind)
+        if kind == "cpu":
+            return "_CPU"
+        if self._gpu:
+            return self._gpu
+        self._gpu = self._variables.fresh("gpu")
+        return f"{self._gpu} := _gpu_of({tensor}, {self._capability})"
+
+    def _layers(self, root: str, layers: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+        known = {"": root}
+
+        def reach(path: str) -> str:
+            parent, _, step = path.rpartition(".")
+            return known[path] if path in known else _attribute(reach(parent), step)
+
+        for path, read in sorted(layers.items(), key=lambda item: item[0].count(".") + bool(item[0])):
+            layer = first_use = reach(path)
+            if path:
+                step = path.rpartition(".")[2]
+                layer = known[path] = self._variables.fresh(step if step.isidentifier() else "layer")
+                first_use = f"{layer} := {first_use}"
+            yield self._is(f"type({first_use})", read[CLASS])
+            yield from self._settings(layer, read)
+
+    def _settings(self, layer: str, read: Mapping[str, Any]) -> Iterator[str]:
+        only_runs_forward = CALLED in read and "__call__" not in read
+        for name, expected in read.items():
+            if name == CLASS or (name == "forward" and only_runs_forward):
+                continue
+            if name == CALLED and only_runs_forward:
+                yield f"_only_runs({layer}, {literal(read['forward'].origin)}, {self.names})"
+            elif name == CALLED:
+                yield f"_has_no_hooks({layer})"
+            elif name == OPAQUE:
+                yield f"_needs_no_gradient({layer})"
+            elif name == CHILDREN:
+                yield f"list({layer}._modules) == {literal(expected)}"
+            elif expected is ...:
+                yield f"not hasattr({layer}, {literal(name)})"
+            elif isinstance(expected, Defined) and expected.is_method:
+                yield f"_has_method({layer}, {literal(name)}, {literal(expected.origin)}, {self.names})"
+            else:
+                yield self._is(_attribute(layer, name), expected)
+
+
+def _attribute(owner: str, name: str) -> str:
+    return f"{owner}.{name}" if name.isidentifier() else f"getattr({owner}, {literal(name)})"
