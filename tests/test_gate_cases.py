@@ -18,6 +18,10 @@ EDITS = [
 ]
 
 
+def outcomes_of(outcome):
+    return {test["outcome"] for test in outcome.tests}
+
+
 @pytest.fixture(scope="session")
 def recorded(new_project, target_flags):
     baselines = {}
@@ -27,7 +31,7 @@ def recorded(new_project, target_flags):
         if case not in baselines:
             project = new_project().copy(f"gate/{case}")
             outcome = project.run(*flags, "--kernelpro-update")
-            assert (outcome.status, outcome.test["outcome"]) == (0, "new"), outcome.output
+            assert (outcome.status, outcomes_of(outcome)) == (0, {"new"}), outcome.output
             baselines[case] = project.root / "__kernelpro__"
         return baselines[case], flags
 
@@ -39,7 +43,7 @@ def test_edit(project, recorded, gpu_present, case, edit):
     if (program := CASES[case].get("needs")) and not shutil.which(program):
         pytest.skip(f"needs {program}")
     if edit.get("without_gpu_only") and gpu_present:
-        pytest.skip("a driver would compile the PTX instead")
+        pytest.skip("a GPU would compile the PTX, or pick another configuration")
     baseline, flags = recorded(case)
     shutil.copytree(baseline, project.copy(f"gate/{case}").root / "__kernelpro__")
     for old, new in edit["swap"]:
@@ -48,7 +52,7 @@ def test_edit(project, recorded, gpu_present, case, edit):
     outcome = project.run(*flags)
 
     if code := edit.get("blocked_by"):
-        assert outcome.status == 1 and code in outcome.test["blocked_by"], outcome.output
-        assert f"{code} " in outcome.output and "1 failed" in outcome.output
+        assert outcome.status == 1 and any(code in test["blocked_by"] for test in outcome.tests), outcome.output
+        assert f"{code} " in outcome.output and f"{edit.get('failures', 1)} failed" in outcome.output
     else:
-        assert (outcome.status, outcome.test["outcome"]) == (0, "checked"), outcome.output
+        assert (outcome.status, outcomes_of(outcome)) == (0, {"checked"}), outcome.output

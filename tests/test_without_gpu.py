@@ -93,7 +93,7 @@ def test_after_a_stop_the_rest_is_compiled_from_the_baseline(project):
     project.copy("gate/backward").write("test_kernel.py", HEADER + one_test("square"))
     project.run(TARGET, "--kernelpro-update")
     recorded = project.read("__kernelpro__/test_kernel.json")
-    project.write("test_kernel.py", HEADER + one_test("square", check="assert y.tolist() == (x * x).tolist()"))
+    project.write("test_kernel.py", HEADER + one_test("square", check="assert str(y.tolist()) == str((x * x).tolist())"))
 
     stopped = project.run(TARGET, "--kernelpro-update")
     assert (stopped.status, stopped.test["outcome"]) == (0, "partly-checked"), stopped.output

@@ -1,21 +1,26 @@
 """From what ran, and the marker's options, to the kernels that are gated."""
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from pytest_kernelpro.capture.frontends.frontend import Sample, Sighting, Wanted
+from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.recorder import Sighting
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.metrics import default_traits, is_gpu
 from pytest_kernelpro.model import Evidence, Kernel, Reading
-from pytest_kernelpro.target import Target
 from pytest_kernelpro.targets import elf, names, reader
 from pytest_kernelpro.targets.nvidia import ptx
+from pytest_kernelpro.wording import exception_line
+
+_log = logging.getLogger(__name__)
 
 # Kernels whose names and number are the compiler's or the library's business are gated together, as one.
 GROUPS = {"library": "(library)", "inductor": "(inductor)"}
@@ -35,6 +40,9 @@ class Inspection:
     has_cuda_binaries: bool = False
     compilers: dict[str, str] = field(default_factory=dict)
     alternatives: dict[tuple[str, str], list[Callable[[], Iterator[Reading]]]] = field(default_factory=dict)
+    # Autotune configurations that did not run, but might on another day or another GPU.
+    unpicked: list[Kernel] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def loaded_libraries(project: Project) -> list[Path]:
@@ -48,33 +56,58 @@ class Inspector:
         self, project: Project, globs: Sequence[str], arches: Sequence[str], cubin_of: Callable[[str], bytes | None]
     ) -> None:
         self._project, self._globs, self._arches, self._cubin_of = project, globs, arches, cubin_of
+        # By a kernel's name: the signatures that the baseline has of it.
+        self.recorded_signatures: Callable[[str], list[dict[str, Any]]] = lambda _: []
 
-    def inspect(self, ran: Sequence[Sighting], binaries: Sequence[Path], *, scoped: bool) -> Inspection:
-        found = Inspection()
+    def inspect(
+        self, ran: Sequence[Sighting], binaries: Sequence[Path], *, scoped: bool, sampled: bool = False
+    ) -> Inspection:
+        """With `sampled`, also the configurations that autotuners did not pick."""
         chosen = self._choose(ran, scoped)
         if self._globs and not chosen and not binaries:
             binaries = loaded_libraries(self._project)
-        built = [sighting for path in binaries for sighting in self._from_file(path, found)]
+        wanted = Wanted(binaries, self._globs, self._arches, lambda path: self._project.relative(path) or str(path))
+        built = [sighting for frontend in frontends() for sighting in frontend.find(wanted)]
+        found = Inspection(
+            gaps=wanted.gaps,
+            unread={"*"} if wanted.gaps else set(),
+            without_code=wanted.without_code,
+            has_cuda_binaries=wanted.has_cuda_binaries,
+        )
         in_files = {sighting.symbol for sighting in built}
         chosen = [*built, *(sighting for sighting in chosen if sighting.symbol not in in_files)]
         if self._globs and not chosen and not found.gaps and not found.without_code:
             seen = sorted({names.qualified_name(sighting.symbol) for sighting in ran})
             found.gaps.append(f"no kernel matches kernels={list(self._globs)}; seen: {', '.join(seen[:8]) or 'none'}")
+        samples = [_sample_of(sighting, found) if sampled else None for sighting in chosen]
+        found.kernels = _with_groups_merged(self._kernels(chosen, found))
+        found.unpicked = self._kernels(_unpicked(chosen, samples), found)
+        for sighting, sample in zip(chosen, samples, strict=True):
+            self._note_toolchain(sighting, found)
+            if sighting.alternatives:
+                found.alternatives.setdefault((self.name_of(sighting), sighting.arch), []).append(
+                    self._alternatives(sighting, sample)
+                )
+        return found
+
+    def _kernels(self, sightings: Sequence[Sighting], found: Inspection) -> list[Kernel]:
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            readings = list(pool.map(self._read, chosen)) if len(chosen) > 1 else list(map(self._read, chosen))
-        for sighting, reading in zip(chosen, readings, strict=True):
+            readings = list(pool.map(self._read, sightings) if len(sightings) > 1 else map(self._read, sightings))
+        kernels = []
+        for sighting, reading in zip(sightings, readings, strict=True):
             name = self.name_of(sighting)
             if isinstance(reading, str):
                 found.gaps.append(f"{names.qualified_name(sighting.symbol)} was not read: {reading}")
                 found.unread.add(name)
-                continue
-            found.kernels.append(Kernel(name, sighting.arch, sighting.origin, reading, sighting.signature))
-            if sighting.origin in ("cuda", "cpu") and (code := sighting.code or self._cubin_of(sighting.symbol)):
-                found.compilers |= elf.compilers_of(code)
-            if sighting.alternatives:
-                found.alternatives.setdefault((name, sighting.arch), []).append(self._alternatives(sighting))
-        found.kernels = _with_groups_merged(found.kernels)
-        return found
+            else:
+                kernels.append(Kernel(name, sighting.arch, sighting.origin, reading, sighting.signature))
+        return kernels
+
+    def _note_toolchain(self, sighting: Sighting, found: Inspection) -> None:
+        is_native = sighting.origin in ("cuda", "cpu") and self.name_of(sighting) not in found.unread
+        if is_native and (code := sighting.code or self._cubin_of(sighting.symbol)):
+            found.compilers |= elf.compilers_of(code)
+        found.compilers |= sighting.toolchain
 
     def _choose(self, ran: Sequence[Sighting], scoped: bool) -> list[Sighting]:
         if self._globs:
@@ -92,36 +125,6 @@ class Inspector:
             if sighting.origin in GROUPS and not named
             else names.qualified_name(sighting.symbol)
         )
-
-    def _wanted(self, symbol: str) -> bool:
-        return not self._globs or names.matches(symbol, self._globs)
-
-    def _from_file(self, path: Path, found: Inspection) -> list[Sighting]:
-        shown = self._project.relative(path) or str(path)
-        try:
-            built = elf.open_built_file(path)
-            if not built.is_cuda:
-                symbols = built.functions if self._globs else built.exported
-                return [Sighting(symbol, "cpu", built.cpu_arch, path) for symbol in symbols if self._wanted(symbol)]
-            found.has_cuda_binaries = True
-            cubins = [(elf.cubin_arch(cubin), cubin, elf.cubin_functions(cubin)) for cubin in built.cubins]
-        except NotChecked as gap:
-            found.gaps.append(str(gap))
-            found.unread.add("*")
-            return []
-        # Newest last, as the driver prefers the closest architecture.
-        cubins = sorted((row for row in cubins if row[2]), key=lambda row: Target(row[0]).number)
-        available = list(dict.fromkeys(arch for arch, _, _ in cubins))
-        sightings = {}
-        for arch in self._arches or available:
-            usable = [row for row in cubins if elf.runs_on(row[0], arch)]
-            if not usable:
-                found.without_code.append((shown, arch, ", ".join(available) or "PTX only"))
-            for _, cubin, functions in usable:
-                for symbol, (_, is_kernel) in functions.items():
-                    if is_kernel and self._wanted(symbol):
-                        sightings[symbol, arch] = Sighting(symbol, "cuda", arch, cubin)
-        return list(sightings.values())
 
     def _read(self, sighting: Sighting) -> Reading | str:
         """The reading, or why there is none."""
@@ -141,13 +144,40 @@ class Inspector:
         }
         return dataclasses.replace(reading, evidence=evidence)
 
-    def _alternatives(self, sighting: Sighting) -> Callable[[], Iterator[Reading]]:
+    def _alternatives(self, sighting: Sighting, sample: Sample | None) -> Callable[[], Iterator[Reading]]:
+        """Configurations that are not gated. They excuse a difference that comes of gating others than last time."""
+
+        def cubins() -> Iterator[bytes]:
+            if sample and any(build.key == sighting.key for build in sample.builds):
+                return sample.rest(self.recorded_signatures(sighting.symbol))
+            return sighting.alternatives() if sighting.alternatives else iter(())
+
         def readings() -> Iterator[Reading]:
-            for cubin in sighting.alternatives() if sighting.alternatives else ():
+            for cubin in cubins():
                 if isinstance(reading := self._read(dataclasses.replace(sighting, code=cubin)), Reading):
                     yield reading
 
         return readings
+
+
+def _sample_of(sighting: Sighting, found: Inspection) -> Sample | None:
+    if sighting.sample is None:
+        return None
+    try:
+        sample = sighting.sample()
+    except Exception as error:  # the kernel's own pruning or heuristics, which ran without its tensors' values
+        _log.debug("sampling configurations failed", exc_info=True)
+        found.notes.append(f"{sighting.symbol}: only the configuration that ran is gated: {exception_line(error, 200)}")
+        return None
+    found.gaps += sample.gaps
+    found.notes += filter(None, [sample.note])
+    return sample
+
+
+def _unpicked(launched: Sequence[Sighting], samples: Sequence[Sample | None]) -> list[Sighting]:
+    builds = {build.key: build for sample in samples if sample for build in sample.builds}
+    keys = {sighting.key for sighting in launched}
+    return [Sighting.of(build) for key, build in builds.items() if key not in keys]
 
 
 def _with_groups_merged(kernels: list[Kernel]) -> list[Kernel]:

@@ -2,33 +2,21 @@
 
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
 
 from pytest_kernelpro.capture.frontends import cupti, triton_adapter
+from pytest_kernelpro.capture.frontends.frontend import Compiled, Listener
+from pytest_kernelpro.capture.frontends.frontend import Sighting as Sighting
+from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
+from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.project import Caller, Project
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
 
 _TRAIT_OF = {"launch": "launches", "graph": "launches", "sync": "host_syncs", "transfer": "transfers"}
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """Machine code that ran, or that the marker names."""
-
-    symbol: str
-    origin: Origin
-    arch: str
-    code: bytes | Path | None
-    file: str = ""
-    from_project: bool = True
-    signature: dict[str, Any] | None = None
-    alternatives: Callable[[], Iterator[bytes]] | None = None
-    ptx: str = ""
 
 
 @dataclass
@@ -38,15 +26,18 @@ class Tally:
     name: str
     arch: str
     has_own_kernel: bool = False
+    # Whether a launch would have been counted, so that none is a finding and not blindness.
+    is_observed: bool = False
     grids: list[tuple[int, ...]] = field(default_factory=list)
     places: dict[str, list[Location | None]] = field(default_factory=lambda: {key: [] for key in _TRAIT_OF.values()})
 
 
-class Recorder(triton_adapter.Listener):
+class Recorder(Listener):
     def __init__(
         self, project: Project, reference: CodeType | None, tracer: cupti.DriverTracer | None, arch: str
     ) -> None:
         self._project, self._reference, self._tracer, self._arch = project, reference, tracer, arch
+        self._frontends = frontends(tracer)
         self._seen: dict[bool, dict[str, Sighting]] = {True: {}, False: {}}
         self._tallies: dict[bool, list[Tally]] = {True: [], False: []}
         self._scope: Tally | None = None
@@ -55,7 +46,7 @@ class Recorder(triton_adapter.Listener):
         self._just_launched = ""
         self.has_scopes = False
         self.gaps: list[str] = []
-        self.on_request: Callable[[triton_adapter.LaunchRequest], None] | None = None
+        self.on_request: Callable[[LaunchRequest], None] | None = None
         self.on_triton_launch: Callable[[], None] = lambda: None
 
     @property
@@ -76,10 +67,11 @@ class Recorder(triton_adapter.Listener):
         for tally in tallies if self.has_scopes or not own else [tally for tally in tallies if tally.name in own]:
             places = worst.setdefault((tally.name, tally.arch), tally.places)
             places |= {trait: max(places[trait], tally.places[trait], key=len) for trait in places}
+        observed = {(tally.name, tally.arch) for tally in tallies if tally.is_observed}
         return [
             CallLaunches(name, arch, self._reading(places))
             for (name, arch), places in worst.items()
-            if places["launches"]
+            if places["launches"] or (name, arch) in observed
         ]
 
     def _reading(self, places: dict[str, list[Location | None]]) -> Reading:
@@ -93,14 +85,14 @@ class Recorder(triton_adapter.Listener):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        outer, triton_adapter.state.listener = triton_adapter.state.listener, self
-        self._listen()
-        try:
-            yield
-        finally:
-            triton_adapter.state.listener, self._entry = outer, None
-            if self._tracer:
-                self._tracer.listen(None)
+        with ExitStack() as stack:
+            for frontend in self._frontends:
+                stack.enter_context(frontend.reporting_to(self))
+            self._tell_frontends()
+            try:
+                yield
+            finally:
+                self._entry = None
 
     @contextmanager
     def scope(self, name: str, *, counted: bool = True, arch: str = "") -> Iterator[Tally]:
@@ -116,18 +108,18 @@ class Recorder(triton_adapter.Listener):
     @contextmanager
     def paused(self, paused: bool = True) -> Iterator[None]:
         outer, self._paused = self._paused, paused
-        self._listen()
+        self._tell_frontends()
         try:
             yield
         finally:
             self._paused = outer
-            self._listen()
+            self._tell_frontends()
 
     trial = paused
 
-    def _listen(self) -> None:
-        if self._tracer:
-            self._tracer.listen(None if self._paused else self._on_driver_call)
+    def _tell_frontends(self) -> None:
+        for frontend in self._frontends:
+            frontend.set_paused(self, self._paused)
 
     def location(self) -> Location | None:
         """The line of the project or of the test that is running."""
@@ -140,11 +132,11 @@ class Recorder(triton_adapter.Listener):
         caller = self._project.caller(None if self.in_scope else self._reference)
         return None if caller.in_reference or caller.in_trial else caller
 
-    def requested(self, describe: Callable[[], triton_adapter.LaunchRequest]) -> None:
+    def requested(self, describe: Callable[[], LaunchRequest]) -> None:
         if self.on_request and self._caller():
             self.on_request(describe())
 
-    def launched(self, key: str, describe: Callable[[], triton_adapter.Compiled], *, direct: bool) -> None:
+    def launched(self, key: str, describe: Callable[[], Compiled], *, direct: bool) -> None:
         self.on_triton_launch()
         seen = self._seen[self.in_scope]
         if key in seen:
@@ -156,24 +148,14 @@ class Recorder(triton_adapter.Listener):
                 self.gaps.append(str(gap))
                 return
             own = caller.entry is not None or self._project.relative(kernel.file) is not None
-            seen[key] = Sighting(
-                kernel.name,
-                "triton",
-                kernel.arch,
-                kernel.cubin,
-                kernel.file,
-                own,
-                kernel.signature,
-                kernel.alternatives,
-                kernel.ptx,
-            )
+            seen[key] = Sighting.of(kernel, from_project=own)
             self._just_launched = kernel.name
 
     def compiled_cpu_code_ran(self, library: Path) -> None:
         if str(library) not in self._seen[self.in_scope] and self._caller():
             self._seen[self.in_scope][str(library)] = Sighting("kernel", "inductor", platform.machine(), library)
 
-    def _on_driver_call(self, event: cupti.Event, symbol: str, grid: tuple[int, ...]) -> None:
+    def driver_called(self, event: cupti.Event, symbol: str, grid: tuple[int, ...]) -> None:
         caller = self._caller()
         if caller is None or self._tracer is None:
             return
@@ -183,13 +165,13 @@ class Recorder(triton_adapter.Listener):
         if event != "launch":
             return
         seen = self._seen[self.in_scope]
-        is_triton = symbol == self._just_launched or triton_adapter.is_launching()
-        if not is_triton and symbol not in seen:
+        is_reported = symbol == self._just_launched or any(each.is_launching() for each in self._frontends)
+        if not is_reported and symbol not in seen:
             origin: Origin = (
                 "inductor" if caller.in_inductor else "library" if cupti.launched_by_vendor_library(symbol) else "cuda"
             )
             seen[symbol] = Sighting(symbol, origin, self._arch, None)
-        if tally and (is_triton or seen[symbol].origin != "library"):
+        if tally and (is_reported or seen[symbol].origin != "library"):
             tally.has_own_kernel = True
 
     def _tally_of(self, entry: FrameType | None) -> Tally | None:

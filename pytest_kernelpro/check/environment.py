@@ -9,8 +9,8 @@ import pluggy
 import torch
 
 from pytest_kernelpro.capture import torch_adapter
-from pytest_kernelpro.capture.frontends import cupti, triton_adapter
-from pytest_kernelpro.capture.import_hooks import when_imported
+from pytest_kernelpro.capture.frontends import cupti
+from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import report_cpu_code
 from pytest_kernelpro.capture.stand_in.gpu import StandInGpu
@@ -40,7 +40,8 @@ class Environment:
         elif self.has_gpu:
             self.resume_tracing()
             torch_adapter.before_profiling(self.pause_tracing)
-        when_imported("triton", lambda: triton_adapter.install(settings.target))
+        for frontend in frontends(self.tracer):
+            frontend.install(self.stand_in)
         torch_adapter.on_compiled_cpu_code(report_cpu_code)
 
     def resume_tracing(self) -> None:

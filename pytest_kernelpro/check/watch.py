@@ -1,5 +1,6 @@
 """Watching one test: what stands behind the `kernelpro` fixture and `region()`."""
 
+import functools
 import logging
 import os
 import random
@@ -13,7 +14,7 @@ import torch
 
 import pytest_kernelpro
 from pytest_kernelpro.capture.call import Call, copied, name_of, tensors_in
-from pytest_kernelpro.capture.frontends import triton_adapter
+from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.launch_site import site_of
 from pytest_kernelpro.capture.inspection import Inspection, Inspector
 from pytest_kernelpro.capture.project import code_of
@@ -21,11 +22,12 @@ from pytest_kernelpro.capture.recorder import Recorder
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.check.kernel_call import KernelCall
-from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT
+from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT, Subject
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.measure.work import count_work
-from pytest_kernelpro.model import Finding, Location
+from pytest_kernelpro.model import Finding, Kernel, Location
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.verify.reference import ReferenceCheck, results_of
 from pytest_kernelpro.verify.tolerance import Policy
@@ -35,6 +37,7 @@ _log = logging.getLogger(__name__)
 
 # A test that calls in a loop has each call checked, but only this many distinct ones profiled.
 MAX_PROFILES = 8
+_ONLY_IDLE_CALLS = "its calls launch nothing, and only that is gated; for C or C++, name the built file with binaries="
 
 
 def random_state() -> Callable[[], None]:
@@ -61,6 +64,7 @@ class Watch:
             environment.resume_tracing()
         self.recorder = Recorder(environment.project, code_of(settings.reference), environment.tracer, arch)
         self.inspector = Inspector(environment.project, settings.kernels, environment.gpu_arches, environment.cubin_of)
+        self.inspector.recorded_signatures = functools.cache(functools.partial(_recorded_signatures, test_file))
         self.calls: list[KernelCall] = []
         self.findings: list[Finding] = []
         self.notes: list[str] = []
@@ -80,17 +84,23 @@ class Watch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         pytest_kernelpro._region_openers.append(self._region)
+        stand_in = self.environment.stand_in
         try:
-            stand_in = self.environment.stand_in
             with self.recorder.recording(), stand_in.sparing() if stand_in else nullcontext():
                 yield
         finally:
             pytest_kernelpro._region_openers.pop()
+            self.recorder.gaps += stand_in.gaps if stand_in else []
 
     @contextmanager
     def _region(self, name: str) -> Iterator[None]:
-        with self.recorder.scope(name):
+        with self.recorder.scope(name) as tally:
             yield
+            tally.is_observed = self._sees_launches and bool(self.recorder.sightings)
+
+    @property
+    def _sees_launches(self) -> bool:
+        return self.environment.tracer is not None and self.environment.tracer.subscribed
 
     def _values_become_unknown(self) -> None:
         assert self.environment.stand_in
@@ -103,7 +113,27 @@ class Watch:
 
     def inspect(self) -> Inspection:
         binaries = [self.find_file(name) for name in self.settings.binaries]
-        return self.inspector.inspect(self.recorder.sightings, binaries, scoped=self.recorder.has_scopes)
+        sampled = self.environment.stand_in is not None
+        found = self.inspector.inspect(
+            self.recorder.sightings, binaries, scoped=self.recorder.has_scopes, sampled=sampled
+        )
+        # With no GPU none has won, so all are gated. An expectation is of the winner, which need not be any of them.
+        found.kernels += filter(self._meets_expectations, found.unpicked)
+        self.notes += found.notes
+        calls = self.recorder.calls()
+        if calls and not found.kernels and not any(call.reading.traits["launches"] for call in calls):
+            found.gaps.append(_ONLY_IDLE_CALLS)
+        return found
+
+    def _meets_expectations(self, kernel: Kernel) -> bool:
+        rules, subject = (
+            self.environment.rules,
+            Subject.of(kernel.name, kernel.arch, kernel.reading, origin=kernel.origin),
+        )
+        of_each = (
+            name for name in self.settings.expect if not getattr(rules.expecting(name).expect, "of_any_kernel", False)
+        )
+        return not any(rules.unmet(name, [subject]) for name in of_each)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The fixture."""
@@ -153,7 +183,7 @@ class Watch:
                 )
                 return None
 
-    def _on_launch_request(self, request: triton_adapter.LaunchRequest) -> None:
+    def _on_launch_request(self, request: LaunchRequest) -> None:
         if self._current:
             if request.name not in [site.kernel for site in self._current.sites]:
                 self._current.sites.append(site_of(request))
@@ -192,11 +222,13 @@ class Watch:
         arch = self.environment.arch_of(record.device)
         if record.device.type == "cpu":
             with self.recorder.scope(record.name, arch=arch) as tally:
+                tally.is_observed = True
                 record.count(lambda: tally.places["launches"].append(self.recorder.location()))
             return
 
         def tallied(run: Callable[[], Any]) -> None:
-            with self.recorder.paused(False), self.recorder.scope(record.name, arch=arch):
+            with self.recorder.paused(False), self.recorder.scope(record.name, arch=arch) as tally:
+                tally.is_observed = self._sees_launches
                 run()
 
         record.repeat(tallied)
@@ -255,6 +287,12 @@ class Watch:
             self.findings.append(
                 self.environment.rules.failure(WRONG_RESULT, f"{record.name} {problem}", location=location)
             )
+
+
+def _recorded_signatures(test_file: Path, name: str) -> list[dict[str, Any]]:
+    entries = (entry for test in baseline.load(baseline.path_for(test_file)).values() for entry in test.values())
+    forms = (form for entry in entries if name in entry.kernels for form in entry.kernels[name].forms)
+    return [form.signature for form in forms if form.signature]
 
 
 def uses_tf32(inspection: Inspection) -> bool:

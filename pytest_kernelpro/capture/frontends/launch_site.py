@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture.frontends.launch_frame import launch_frame
-from pytest_kernelpro.capture.frontends.triton_adapter import LaunchRequest
+from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 
 
 @dataclass(frozen=True)

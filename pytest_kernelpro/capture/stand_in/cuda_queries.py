@@ -4,21 +4,28 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from pathlib import Path
-from types import FrameType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from pytest_kernelpro.capture import dispatcher_adapter
+from pytest_kernelpro.capture.stand_in import nvml
+from pytest_kernelpro.capture.stand_in.callers import is_torch_itself as is_torch_itself
+from pytest_kernelpro.capture.stand_in.callers import users_frame
+from pytest_kernelpro.capture.stand_in.stops import NeedsGpu, NeedsTimings
 from pytest_kernelpro.target import GPUS, Target
 
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
-_IDLE = ("synchronize", "set_device", "empty_cache", "init", "reset_peak_memory_stats", "set_rng_state", "set_stream")
-_ZERO = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
-
-
-def is_torch_itself(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_TORCH_FOLDER)
+_IDLE = (
+    *("synchronize", "set_device", "set_device_index", "empty_cache", "init", "set_rng_state", "set_stream"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats", "ipc_collect"),
+)
+_ZERO = (
+    *("current_device", "current_device_index", "initial_seed"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+)
+# For a build of PyTorch that has none.
+_CUDA_VERSION = "13.0"
 
 
 def is_cuda(device: object) -> bool:
@@ -50,9 +57,6 @@ class _Inert(ContextDecorator):
     def record_event(self, *_: Any) -> "_Inert":
         return self
 
-    def elapsed_time(self, _: object) -> float:
-        return 1.0
-
 
 def _answer(owner: object, name: str, reply: Callable[..., Any]) -> None:
     """PyTorch itself still hears the truth, or it would go on to call CUDA."""
@@ -62,10 +66,45 @@ def _answer(owner: object, name: str, reply: Callable[..., Any]) -> None:
     def answer(*args: Any, **kwargs: Any) -> Any:
         return (real if is_torch_itself(sys._getframe(1)) else reply)(*args, **kwargs)
 
+    vars(answer).update({each: getattr(real, each) for each in ("cache_clear",) if hasattr(real, each)})
     setattr(owner, name, answer)
 
 
-def answer_as(target: str) -> None:
+def _answer_version() -> None:
+    real = torch.version.cuda
+
+    class Version(ModuleType):
+        @property
+        def cuda(self) -> str | None:
+            given: str | None = vars(self)["cuda"]
+            return given if given != real or is_torch_itself(sys._getframe(1)) else real or _CUDA_VERSION
+
+        @cuda.setter
+        def cuda(self, value: str | None) -> None:
+            vars(self)["cuda"] = value
+
+        @cuda.deleter
+        def cuda(self) -> None:
+            vars(self)["cuda"] = real
+
+    torch.version.__class__ = Version
+
+
+def _event_class(may_be_told_times: Callable[[FrameType], bool]) -> type:
+    class Event(_Inert):
+        def elapsed_time(self, _: object) -> float:
+            if not may_be_told_times(users_frame(sys._getframe(1))):
+                raise NeedsTimings("the library times kernels itself, and might keep a made-up time")
+            return 1.0
+
+    return Event
+
+
+def _refuse_to_start() -> None:
+    raise NeedsGpu("this needs a real GPU")
+
+
+def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lambda _: True) -> None:
     gpu = GPUS[target]
     major, minor = Target(target).capability
     properties = SimpleNamespace(
@@ -81,6 +120,11 @@ def answer_as(target: str) -> None:
         max_threads_per_multi_processor=gpu.threads_per_multiprocessor,
         warp_size=32,
         L2_cache_size=gpu.l2_mib << 20,
+        max_threads_per_block=1024,
+        is_integrated=False,
+        is_multi_gpu_board=False,
+        gcnArchName=gpu.name,
+        uuid=nvml.UUID,
     )
     constants: dict[str, object] = {
         **dict.fromkeys(_IDLE),
@@ -97,13 +141,24 @@ def answer_as(target: str) -> None:
         "current_stream": _Inert(),
         "default_stream": _Inert(),
         "stream": _Inert(),
+        "device_index": _Inert(),
+        "is_tf32_supported": True,
+        "get_arch_list": [target],
+        "get_memory_info": (properties.total_memory, properties.total_memory),
+        "current_accelerator": torch.device("cuda"),
     }
-    for name, value in constants.items():
-        _answer(torch.cuda, name, lambda *_, value=value, **__: value)
-    accelerator = {"is_available": True, "current_accelerator": torch.device("cuda"), "device_count": 1}
-    for name, value in (accelerator | {"synchronize": None, "current_device_index": 0}).items():
-        _answer(torch.accelerator, name, lambda *_, value=value, **__: value)
-    for name in ("Stream", "Event", "device", "CUDAGraph", "graph"):
+    for owner in (torch.cuda, torch.accelerator):
+        for name, value in constants.items():
+            if hasattr(owner, name):
+                _answer(owner, name, lambda *_, value=value, **__: value)
+    _answer(torch.backends.cuda, "is_built", lambda: True)
+    probes = dispatcher_adapter.triton_probes()
+    _answer(probes, "has_triton", probes.has_triton_package)
+    _answer_version()
+    nvml.answer_as(target)
+    dispatcher_adapter.before_cuda_starts(_refuse_to_start)
+    torch.cuda.Event = _event_class(may_be_told_times)  # type: ignore[misc, assignment]
+    for name in ("Stream", "device", "CUDAGraph", "graph"):
         setattr(torch.cuda, name, type(name, (_Inert,), {}))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, lambda *_, **__: 0)

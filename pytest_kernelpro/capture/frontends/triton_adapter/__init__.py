@@ -1,0 +1,113 @@
+"""The Triton frontend, and the only code that touches Triton's private API.
+
+tests/test_contracts.py holds Triton to what is assumed here.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pytest_kernelpro.capture.frontends.frontend import AbsentGpu, Compiled, Frontend, Listener
+from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
+from pytest_kernelpro.capture.frontends.triton_adapter import autotuning, launches, requests
+from pytest_kernelpro.capture.frontends.triton_adapter.driver import StandInDriver
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import method, state, thread
+from pytest_kernelpro.capture.frontends.triton_adapter.signatures import launch_from_signature
+from pytest_kernelpro.capture.import_hooks import when_imported
+from pytest_kernelpro.errors import NotChecked
+
+__all__ = [
+    "NEWEST_TESTED",
+    "OLDEST",
+    "Compiled",
+    "LaunchRequest",
+    "Listener",
+    "TritonLaunches",
+    "install",
+    "is_launching",
+    "launch_from_signature",
+    "raised_by_triton",
+    "state",
+    "version",
+]
+
+OLDEST, NEWEST_TESTED = (3, 6), (3, 9)
+
+
+class TritonLaunches(Frontend):
+    def install(self, absent_gpu: AbsentGpu | None) -> None:
+        when_imported(
+            "triton", lambda: install(absent_gpu.targets, absent_gpu.launch_left_out) if absent_gpu else install()
+        )
+
+    @contextmanager
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
+        outer, state.listener = state.listener, listener
+        try:
+            yield
+        finally:
+            state.listener = outer
+
+    def is_launching(self) -> bool:
+        return is_launching()
+
+
+def version() -> str:
+    return str(getattr(sys.modules.get("triton"), "__version__", ""))
+
+
+def is_launching() -> bool:
+    return thread.jit_call is not None
+
+
+def raised_by_triton(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return any(name.startswith("triton.") and name != "triton.testing" for name in (type(error).__module__, module))
+
+
+def install(targets: tuple[str, ...] = (), on_launch: Callable[[Sequence[Any] | None], None] = lambda _: None) -> None:
+    """Call once Triton is imported. With targets, launches compile for those GPUs and do not run."""
+    if state.installed:
+        return
+    state.installed = True
+    try:
+        _check_version()
+        from triton.backends import backends
+        from triton.compiler.compiler import CompiledKernel
+        from triton.runtime import driver
+        from triton.runtime.autotuner import Autotuner, Heuristics
+        from triton.runtime.jit import JITFunction, KernelInterface
+
+        wrappers: list[tuple[type, str, Callable[..., Any]]] = [
+            (KernelInterface, "__getitem__", requests.on_subscript),
+            (JITFunction, "run", launches.on_jit_run),
+            (JITFunction, "_do_compile", launches.on_compile),
+            (CompiledKernel, "launch_metadata", launches.on_launch),
+            (Autotuner, "run", autotuning.on_tuner_run),
+            (Autotuner, "_bench", autotuning.on_trial),
+        ]
+        for owner, name, wrapper, original in [(*row, getattr(row[0], row[1])) for row in wrappers]:
+            setattr(owner, name, method(wrapper, original))
+        for layer in (JITFunction, Autotuner, Heuristics):
+            layer.run = method(requests.on_run, layer.run)
+        autotuning.watch_subclasses(Autotuner)
+        if targets:
+            state.driver = StandInDriver(targets, on_launch)
+            driver.set_active(state.driver)
+            backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+    except (ImportError, AttributeError, KeyError) as error:
+        state.problem = f"Triton {version()} has changed inside ({error}), so its kernels cannot be seen"
+    except NotChecked as error:
+        state.problem = str(error)
+
+
+def _check_version() -> None:
+    release = tuple(int(part) for part in version().split(".")[:2] if part.isdigit())
+    if not OLDEST <= release <= NEWEST_TESTED:
+        supported = f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}"
+        state.problem = f"Triton {version()} is unknown to this release, which supports {supported}; change one of them"
+        if release < OLDEST:
+            raise NotChecked(state.problem)

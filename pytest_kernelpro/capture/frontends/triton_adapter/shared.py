@@ -1,0 +1,77 @@
+"""What the parts of the adapter share."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pytest_kernelpro.capture.frontends.frontend import Listener
+from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
+from pytest_kernelpro.capture.frontends.triton_adapter.driver import StandInDriver
+
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+class JitCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class TunerCall:
+    tuner: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    configs: list[Any]
+    # Those that its pruning leaves, once that is known.
+    offered: list[Any] | None = None
+
+
+class _Thread(threading.local):
+    jit_call: JitCall | None = None
+    tuner_call: TunerCall | None = None
+    in_trial = False
+    # While a launch is under way: those of its requests that a listener has asked for.
+    requests: tuple[LaunchRequest, ...] | None = None
+    # While the adapter itself compiles a configuration: what the JIT function gave, and how it was called.
+    probes: list[tuple[Any, JitCall]] | None = None
+
+
+@dataclass
+class _State:
+    listener: Listener = field(default_factory=Listener)
+    installed: bool = False
+    problem: str = ""
+    driver: StandInDriver | None = None
+
+
+state = _State()
+thread = _Thread()
+
+
+def method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def layers(kernel: Any) -> list[Any]:
+    """Autotuners, heuristics and a library's own wrappers from the outside in, and last the JIT function."""
+    found = [kernel]
+    while not is_jit(found[-1]) and hasattr(found[-1], "fn"):
+        found.append(found[-1].fn)
+    return found
+
+
+def is_jit(kernel: Any) -> bool:
+    """A wrapper may hand on every attribute of the function that it wraps."""
+    return hasattr(kernel, "params") and inspect.isfunction(getattr(kernel, "fn", None))
+
+
+def jit_function(kernel: Any) -> Any:
+    return layers(kernel)[-1]

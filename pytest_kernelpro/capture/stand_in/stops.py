@@ -1,0 +1,60 @@
+"""Telling a test that stopped for want of a GPU from one that failed."""
+
+import dis
+from types import TracebackType
+
+import torch
+
+from pytest_kernelpro.capture import dispatcher_adapter
+from pytest_kernelpro.capture.frontends import triton_adapter
+from pytest_kernelpro.capture.stand_in.callers import users_frame
+from pytest_kernelpro.capture.stand_in.progress import Progress
+
+_FROM_VALUES = (AssertionError, ArithmeticError, IndexError, ValueError, RuntimeError)
+_DRIVER_FILE = "libcuda"
+
+
+class NeedsGpu(AssertionError, RuntimeError):
+    """PyTorch raises one or the other of these, by how it was built."""
+
+
+class NeedsTimings(BaseException):
+    """No Exception, which a tuner would take for a slow configuration and go on to store a winner."""
+
+
+def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_launches: bool) -> bool:
+    """Whether a test that ended with this error might have passed on a GPU."""
+    if triton_adapter.raised_by_triton(error):
+        return bool(triton_adapter.state.problem)
+    if isinstance(error, NeedsGpu | NeedsTimings | torch.AcceleratorError) or error is progress.excused:
+        return True
+    if dispatcher_adapter.is_missing_from_this_build(error) or _is_from_cuda_itself(error):
+        return True
+    if isinstance(error, OSError | ImportError):
+        return _DRIVER_FILE in str(error)
+    from_values = isinstance(error, _FROM_VALUES) or not isinstance(error, Exception)  # the last: pytest.fail
+    return progress.gpu_used and from_values and (progress.values_read or native_launches or _is_from_extension(error))
+
+
+def _is_from_cuda_itself(error: BaseException) -> bool:
+    module = str(last.tb_frame.f_globals.get("__name__")) if (last := _raised_at(error)) else ""
+    return isinstance(error, AssertionError | RuntimeError) and module.startswith(("torch.cuda", "torch.accelerator"))
+
+
+def _raised_at(error: BaseException) -> TracebackType | None:
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last
+
+
+def is_from_native_code(error: BaseException) -> bool:
+    last = _raised_at(error)
+    return last is not None and "CALL" in dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+
+
+def _is_from_extension(error: BaseException) -> bool:
+    """C++ that the user's code called, and that found its tensors on the CPU or no device to launch on."""
+    last = _raised_at(error)
+    is_users = last is not None and users_frame(last.tb_frame) is last.tb_frame
+    return type(error) is RuntimeError and is_users and is_from_native_code(error)
