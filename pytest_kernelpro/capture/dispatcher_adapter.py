@@ -101,6 +101,12 @@ def own_handlers(types: Iterable[type], hook: str) -> list[Kernel]:
     return [each for each in handlers if each not in inherited and getattr(each, "__func__", None) is not default]
 
 
+def around_wrapper_subclasses(make: Callable[..., torch.Tensor]) -> None:
+    """No mode sees them being made. `make` is given PyTorch's own function, and then its arguments."""
+    real = torch.Tensor._make_wrapper_subclass
+    torch.Tensor._make_wrapper_subclass = staticmethod(functools.partial(make, real))  # type: ignore[assignment]
+
+
 def before_cuda_starts(action: Callable[[], None]) -> None:
     """Whatever really needs a GPU passes through here first, from Python or from C++."""
     torch.cuda._lazy_init = action

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from types import FrameType, ModuleType, SimpleNamespace
@@ -17,8 +18,9 @@ from pytest_kernelpro.capture.stand_in.stops import NeedsGpu, NeedsTimings
 from pytest_kernelpro.target import GPUS, Target
 
 _IDLE = (
-    *("synchronize", "set_device", "set_device_index", "empty_cache", "init", "set_rng_state", "set_stream"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats", "ipc_collect"),
+    *("synchronize", "init", "set_device", "set_device_index", "set_rng_state", "set_stream", "set_sync_debug_mode"),
+    *("empty_cache", "empty_host_cache", "ipc_collect", "set_per_process_memory_fraction"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
 )
 _ZERO = (
     *("current_device", "current_device_index", "initial_seed"),
@@ -143,13 +145,15 @@ def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lamb
         "stream": _Inert(),
         "device_index": _Inert(),
         "is_tf32_supported": True,
+        "memory_stats": defaultdict(int),
         "get_arch_list": [target],
         "get_memory_info": (properties.total_memory, properties.total_memory),
         "current_accelerator": torch.device("cuda"),
     }
-    for owner in (torch.cuda, torch.accelerator):
+    for owner in (torch.cuda, torch.cuda.memory, torch.accelerator):
         for name, value in constants.items():
-            if hasattr(owner, name):
+            # The accelerator's capability is a list of types, and not a version.
+            if hasattr(owner, name) and (owner, name) != (torch.accelerator, "get_device_capability"):
                 _answer(owner, name, lambda *_, value=value, **__: value)
     _answer(torch.backends.cuda, "is_built", lambda: True)
     probes = dispatcher_adapter.triton_probes()

@@ -1,7 +1,7 @@
 """Running GPU tests with no GPU: "CUDA" tensors live on the CPU, and their values are not judged."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -34,6 +34,14 @@ def _zeroed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _wrapper_on_cpu(make: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not is_cuda(kwargs.get("device")):
+        return make(*args, **kwargs)
+    wrapper = make(*args, **{**kwargs, "device": "cpu"})
+    set_mark([wrapper], ON_GPU)
+    return wrapper
+
+
 class StandInGpu(Progress, TorchFunctionMode):
     def __init__(self, targets: tuple[str, ...], project: Project) -> None:
         super().__init__(project)
@@ -45,6 +53,7 @@ class StandInGpu(Progress, TorchFunctionMode):
         answer_as(self.targets[0], self.is_test_code)
         torch_adapter.around_backward(self._backward)
         torch_adapter.bypass_compile(self._skip_compile)
+        dispatcher_adapter.around_wrapper_subclasses(_wrapper_on_cpu)
         lenient_checks.install(self)
         self._operators.kernels.install()
         self.__enter__()
