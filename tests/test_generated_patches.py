@@ -1,14 +1,18 @@
 """Generated patches as a library takes them: applied with git, and then used in every way that worked before."""
 
+import dataclasses
+import hashlib
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from pytest_kernelpro.capture.call import Call
 from pytest_kernelpro.capture.project import Project, code_of
 from pytest_kernelpro.model import Profile
+from pytest_kernelpro.optimise.problem import identity
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
@@ -57,6 +61,15 @@ def test_torch_compile_in_a_script(project):
     use(project, "compiled", "library")
     project.env["CXX"] = "no-such-compiler"
     use(project, "no-compiler", "library")
+
+
+def test_a_journal_from_before_the_guards_checked_identity_is_not_resumed():
+    settings = SimpleNamespace(rtol=None, atol=None, precision=None, feedback="diagnoses", search="tree")
+    check = SimpleNamespace(watch=SimpleNamespace(settings=settings), inspection=SimpleNamespace(kernels=[]))
+    problem = Problem(Path(), "f", {}, None, (), "sm_90", Profile("f", "", 1, ()))
+    released = hashlib.sha256(repr(({}, (), "sm_90", [], tuple(vars(settings).values()))).encode()).hexdigest()[:8]
+
+    assert identity(check, problem) == released != identity(check, dataclasses.replace(problem, is_plain_pytorch=True))
 
 
 SLOW = "import torch\n\n\ndef double(x):\n    return sum(x / 64 for _ in range(128))\n"

@@ -15,6 +15,9 @@ from pytest_kernelpro.patch import read_source
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
 
+# Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
+_GENERATION = 2
+
 
 def source_names(check: Check, record: KernelCall) -> list[str]:
     """The files that a patch may change, from the root."""
@@ -98,5 +101,6 @@ def identity(check: Check, problem: Problem) -> str:
         problem.arch,
         [kernel.reading.traits for kernel in check.inspection.kernels],
         (settings.rtol, settings.atol, settings.precision, settings.feedback, settings.search),
+        *([_GENERATION] if problem.is_plain_pytorch else []),
     )
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:8]
