@@ -104,6 +104,7 @@ def test_torch_hooks():
 
     assert "_engine_run_backward(" in inspect.getsource(torch.autograd.backward)
     assert "_callback_from_stance(" in inspect.getsource(eval_frame._TorchDynamoContext)
+    assert eval_frame._stance.stance == "default"
     assert "self.current_callable" in inspect.getsource(CompiledFxGraph.__call__)
     assert "_prepare_trace" in inspect.getsource(torch.profiler.profiler._KinetoProfile.prepare_trace)
     assert parameters(torch.cuda._sleep) == ["cycles"]

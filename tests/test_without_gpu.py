@@ -43,6 +43,7 @@ CHECKS = {
     "has_triton": "from torch.utils._triton import has_triton; assert has_triton()",
     "triton_driver": "assert triton.backends.backends['nvidia'].driver.is_active()",
     "nvml": "import pynvml as n; n.nvmlInit(); comparing.is_hopper(n, n.nvmlDeviceGetHandleByIndex(0))",
+    "autocast": "with torch.autocast('cuda', torch.bfloat16): comparing.Halved.apply(x)",
     "clean_up": "torch.accelerator.empty_host_cache(), torch.cuda.memory.reset_peak_memory_stats()",
 }
 SET_UPS = {
@@ -82,11 +83,24 @@ def no_outliers(a, b):
 def similarity(a, b):
     return float(torch.cosine_similarity(a, b, 0))
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.half)
+    def forward(context, x):
+        assert (x.dtype, torch.get_autocast_dtype("cuda")) == (torch.half, torch.bfloat16)
+        return x
+
 def is_hopper(nvml, device):
     assert nvml.nvmlDeviceGetCudaComputeCapability(device) == (9, 0) and "H100" in nvml.nvmlDeviceGetName(device)
 
 def steers_by_a_result(x):
     if Square.apply(x).max() > 1:
+        Square.apply(x.half())
+
+def sizes_by_a_result(x):
+    count = int((Square.apply(x) > 0).sum())
+    assert count >= 0
+    for _ in range(count // 4096):
         Square.apply(x.half())
 
 def steers_by_an_input(x):
@@ -103,6 +117,9 @@ def tunes(x):
 """
 GAPS = {
     "steered": ("comparing.steers_by_a_result(x)", "may depend on values that no kernel computed, at comparing.py:"),
+    "sized": ("comparing.sizes_by_a_result(x)", "may depend on values that no kernel computed"),
+    "compiled": ("torch.compile(Square.apply, fullgraph=True)(x)", "what torch.compile generates"),
+    "compiled_once": ("seen = []; torch.compile(abs, backend=seen.append)(x); assert seen", "stopped early"),
     "own_tuner": ("comparing.tunes(x)", "the library times kernels itself"),
     "stopped_subtest": ("with subtests.test(): assert str(y.tolist()) == ''", "a subtest stopped early"),
     "real_gpu": ("torch.cuda.current_blas_handle()", "stopped early"),
@@ -216,7 +233,13 @@ class ByFunction(ByOperator):
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         return square(args[0].inner)
 
-@pytest.mark.parametrize("kind", [ByOperator, ByFunction])
+class HandsOn(ByOperator):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+@pytest.mark.parametrize("kind", [ByOperator, ByFunction, HandsOn])
 def test_subclass(x, kind):
     kind(x).sin()
 """
@@ -235,7 +258,7 @@ def test_code_that_pytorch_calls_back_sees_cuda_tensors(project):
 
     outcome = project.run("-p", "early", TARGET)
 
-    assert outcome.status == 0 and len(outcome.tests) == 12, outcome.output
+    assert outcome.status == 0 and len(outcome.tests) == 14, outcome.output
     assert {(test["outcome"], len(test["kernels"])) for test in outcome.tests} == {("new", 1)}, outcome.output
 
 

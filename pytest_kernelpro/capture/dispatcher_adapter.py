@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +12,15 @@ IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 Kernel = Callable[..., Any]
 
 
-def with_function_modes() -> AbstractContextManager[Any]:
-    return torch._C._EnableTorchFunction()
+def subclasses_are_heard() -> bool:
+    """False while a subclass's `__torch_function__` hands a call on to PyTorch."""
+    return bool(torch._C._is_torch_function_enabled())
+
+
+@contextmanager
+def with_function_modes(*, subclasses: bool) -> Iterator[None]:
+    with torch._C._EnableTorchFunction(), nullcontext() if subclasses else torch._C.DisableTorchFunctionSubclass():
+        yield
 
 
 def is_on(function_mode: object) -> bool:

@@ -159,5 +159,6 @@ def bypass_compile(report: Callable[[], None]) -> None:
                 report()
 
         eval_frame._callback_from_stance = stay_eager
+        eval_frame._stance.stance = "force_eager"  # or fullgraph=True raises, having compiled nothing
 
     when_imported("torch._dynamo.eval_frame", install)

@@ -113,12 +113,13 @@ class Watch:
 
     def inspect(self) -> Inspection:
         binaries = [self.find_file(name) for name in self.settings.binaries]
-        sampled = self.environment.stand_in is not None
+        has_no_winner = self.environment.stand_in is not None
         found = self.inspector.inspect(
-            self.recorder.sightings, binaries, scoped=self.recorder.has_scopes, sampled=sampled
+            self.recorder.sightings, binaries, scoped=self.recorder.has_scopes, sampled=has_no_winner
         )
-        # With no GPU none has won, so all are gated. An expectation is of the winner, which need not be any of them.
-        found.kernels += filter(self._meets_expectations, found.unpicked)
+        if has_no_winner:  # any might run, but an expectation is only of the one that does
+            found.kernels += filter(self._meets_expectations, found.unpicked)
+            found.unpicked = [kernel for kernel in found.unpicked if not self._meets_expectations(kernel)]
         self.notes += found.notes
         calls = self.recorder.calls()
         if calls and not found.kernels and not any(call.reading.traits["launches"] for call in calls):

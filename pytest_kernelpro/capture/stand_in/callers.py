@@ -2,8 +2,8 @@
 
 from types import FrameType
 
-# These parts of PyTorch only answer a test's questions.
-_PROBES = ("torch.testing._internal", "torch.utils._triton")
+# These parts of PyTorch only ask on the user's behalf, and start no GPU.
+_PROBES = ("torch.testing._internal", "torch.utils._triton", "torch.amp.autocast_mode")
 _MACHINERY = {"torch", "triton", "numpy", "_pytest", "unittest", "contextlib", "pytest_kernelpro"}
 
 

@@ -128,6 +128,8 @@ def _wishes_in(scope: _Scope) -> Iterator[tuple[ast.AST, ast.expr, Wish]]:
                 truth = kind.truth is not False
             case _:
                 continue
+        if not kind.is_direct and any(isinstance(each, ast.IfExp) for each in ast.walk(test)):
+            continue  # the value may only choose what is checked
         wish = _wish(test, truth)
         yield node, test, replace(kind, truth=wish.truth, number=kind.number if wish.number is None else wish.number)
         for leaf, wanted in _leaves(test, truth):

@@ -170,7 +170,7 @@ def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lamb
 
 
 def _keep_on_cpu() -> None:
-    real_generator, start_autocast = torch.Generator, torch.autocast.__init__
+    real_generator = torch.Generator
 
     class AnyGenerator(type(real_generator)):  # type: ignore[misc]
         def __instancecheck__(cls, value: object) -> bool:
@@ -179,10 +179,35 @@ def _keep_on_cpu() -> None:
         def __call__(cls, device: object = "cpu") -> torch.Generator:
             return real_generator()
 
-    def autocast_on_cpu(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.float16
-        start_autocast(self, device_type, dtype, *args, **kwargs)
-
     torch.Generator = AnyGenerator("Generator", (real_generator,), {})  # type: ignore[misc]
-    torch.autocast.__init__ = autocast_on_cpu  # type: ignore[method-assign]
+    _autocast_on_cpu()
+
+
+def _autocast_on_cpu() -> None:
+    """CUDA's own switch is set as well, since libraries read it to choose their kernels' types."""
+    create, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
+
+    def create_for_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.outer_cuda_states = [] if device_type == "cuda" else None
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        create(self, device_type, dtype, *args, **kwargs)
+
+    def set_for_cuda(enabled: bool, dtype: torch.dtype) -> None:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+
+    def enter_both(self: Any) -> Any:
+        entered = enter(self)
+        if getattr(self, "outer_cuda_states", None) is not None:
+            self.outer_cuda_states.append((torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")))
+            set_for_cuda(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
+        return entered
+
+    def leave_both(self: Any, *error: Any) -> Any:
+        if getattr(self, "outer_cuda_states", None):
+            set_for_cuda(*self.outer_cuda_states.pop())
+        return leave(self, *error)
+
+    for name, method in {"__init__": create_for_cpu, "__enter__": enter_both, "__exit__": leave_both}.items():
+        setattr(torch.autocast, name, method)

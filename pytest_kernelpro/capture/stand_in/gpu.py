@@ -73,7 +73,7 @@ class StandInGpu(Progress, TorchFunctionMode):
     @contextmanager
     def _switched_on(self) -> Iterator[None]:
         """PyTorch switches a mode off while it handles a call, also for the user's code that it calls back."""
-        with dispatcher_adapter.with_function_modes(), nullcontext() if dispatcher_adapter.is_on(self) else self:
+        with nullcontext() if dispatcher_adapter.is_on(self) else self:
             yield
 
     @contextmanager
@@ -94,7 +94,8 @@ class StandInGpu(Progress, TorchFunctionMode):
         on_gpu = self._in_backward or has_mark(tensors, ON_GPU)
         if name == "__get__":
             return self._attribute(function, args[0], on_gpu)
-        for handler in dispatcher_adapter.own_handlers(types, "__torch_function__") if types and on_gpu else ():
+        has_subclass = types and on_gpu and dispatcher_adapter.subclasses_are_heard()
+        for handler in dispatcher_adapter.own_handlers(types, "__torch_function__") if has_subclass else ():
             with self._switched_on():
                 if (result := handler(function, types, args, kwargs)) is not NotImplemented:
                     return result
@@ -118,7 +119,8 @@ class StandInGpu(Progress, TorchFunctionMode):
         with self._operators.kernels.calling(False):
             if wanted is not None and wanted != on_gpu and args and result is args[0]:
                 result = result.clone()
-            result = self._as_told(name, args, result)
+            if "out" not in kwargs:
+                result = self._as_told(name, args, result)
             if for_gpu:
                 if name in _ALLOCATIONS and "out" not in kwargs:  # so that every run sees the same garbage
                     result = _zeroed(result)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Operators:
         self.kernels = RegisteredKernels(self.pretending)
         # Whether the dispatcher has the mode switched off, to let it handle an operator.
         self._is_handling = False
+        self._subclasses_are_heard = True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -38,16 +39,21 @@ class Operators:
     @contextmanager
     def pretending(self) -> Iterator[None]:
         """For the user's code that PyTorch calls back, with every mode switched off."""
-        with self.watching() if self._is_handling else nullcontext(), self._function_mode():
-            yield
+        with ExitStack() as stack:
+            if self._is_handling:
+                stack.enter_context(dispatcher.with_function_modes(subclasses=self._subclasses_are_heard))
+                stack.enter_context(self.watching())
+            with self._function_mode():
+                yield
 
     def _handle(self, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        outer, self._is_handling = self._is_handling, True
+        outer = self._is_handling, self._subclasses_are_heard
+        self._is_handling, self._subclasses_are_heard = True, dispatcher.subclasses_are_heard()
         try:
             with torch_adapter.without_function_modes():
                 return self._operate(operator, args, kwargs)
         finally:
-            self._is_handling = outer
+            self._is_handling, self._subclasses_are_heard = outer
 
     def _operate(self, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
         inputs, name = tensors_among((*args, *kwargs.values())), dispatcher.full_name(operator)

@@ -30,6 +30,8 @@ def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_lau
         return True
     if dispatcher_adapter.is_missing_from_this_build(error) or _is_from_cuda_itself(error):
         return True
+    if progress.compile_skipped and isinstance(error, AssertionError):  # it may be about what was compiled
+        return True
     if isinstance(error, OSError | ImportError):
         return _DRIVER_FILE in str(error)
     from_values = isinstance(error, _FROM_VALUES) or not isinstance(error, Exception)  # the last: pytest.fail

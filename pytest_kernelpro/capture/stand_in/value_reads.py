@@ -51,8 +51,9 @@ def _number(name: str, value: Any, wish: Wish | None, caller: FrameType, steered
     first = value
     while isinstance(first, list) and first:
         first = first[0]
-    # A float from item() tells when it is compared. An integer may be a size, and float() cannot be followed.
-    if wish is None and (name == "__float__" or not isinstance(first, float)):
+    # An integer may be a size as well as checked. A float from item() tells when it is compared; float() cannot.
+    is_harmless = (wish is not None or name != "__float__") if isinstance(first, float) else wish and wish.is_direct
+    if not is_harmless:
         steered(caller)
     if name in ("item", "tolist"):
         return unknown(value, steered)
