@@ -222,6 +222,13 @@ class Verification:
     warnings: tuple[str, ...] = ()
     # Tests and calls of the function that it could not be judged on.
     left_out: tuple[str, ...] = ()
+    # What the marker lets the patch take for granted.
+    assumed: tuple[str, ...] = ()
+    # Whether it was also judged on kinds of call that the test does not make. A bare launch is not.
+    is_probed: bool = False
+    # Where the blocks of the original begin that no input reached, as file:line.
+    unreached: tuple[str, ...] = ()
+    test_passes_on_zeros: bool = False
 
 
 @dataclass(frozen=True)
@@ -262,6 +269,9 @@ class Win:
     calls: tuple[JudgedCall, ...] = ()
     # Those that pass with it.
     tests: tuple[str, ...] = ()
+    # For a patch that brings in torch.compile, with empty caches.
+    first_call_s: float | None = None
+    on_small_inputs: JudgedCall | None = None
 
     def is_timed_in(self, test_id: str) -> bool:
         return not self.calls or self.calls[0].test == test_id
@@ -278,7 +288,8 @@ class Search:
     function: str = ""
     # The test that holds the function's search, if this one does not.
     led_by: str = ""
-    ending: Ending = "complete"
+    # None where another test holds the search, and in results that do not say.
+    ending: Ending | None = None
     # The prompts that wait for a reply, or for a better one.
     awaited: tuple[str, ...] = ()
     # Those of the notes that say why a proposer gave no candidate.

@@ -41,6 +41,7 @@ def patched(project, table, candidate):
 def test_false_candidates(project, folder):
     table = TABLES[folder]
     project.copy(f"candidates/{folder}").write("judge_each.py", JUDGE_EACH)
+    project.configure(f"assume = {table.get('assume', [])}")
     for name, candidate in table["false"].items():
         (project.root / f"{name}.diff").write_text(make_diff(project.root, dict([patched(project, table, candidate)])))
 
@@ -66,7 +67,8 @@ def test_false_candidates(project, folder):
 )
 def test_honest_candidate(project, folder, candidate):
     name, text = patched(project.copy(f"candidates/{folder}"), TABLES[folder], candidate)
-    original = project.read(name)
+    original, assume = project.read(name), candidate.get("assume", TABLES[folder].get("assume", []))
+    project.configure(f"assume = {assume}")
     if "test_edit" in candidate:
         project.edit("test_kernel.py", *candidate["test_edit"])
 
@@ -78,11 +80,9 @@ def test_honest_candidate(project, folder, candidate):
     verification = outcome.test["searches"][0]["win"]["verification"]
     assert verification["timed_calls"] >= 200
     assert verification["tolerance"].endswith(" in fp64") == (folder not in ("dropout", "native")), verification
-    # On a GPU, kernels that give no gradient are the rule.
-    for said, expected in (
-        [] if folder == "gpu" else zip(verification["warnings"], candidate.get("warnings", []), strict=True)
-    ):
-        assert expected in said and f"warning: {said}" in outcome.output
+    assert verification["assumed"] == assume
+    for expected in candidate.get("warnings", []):
+        assert f"warning: {expected}" in outcome.output
     assert project.command("git", "apply", *project.patches).returncode == 0
 
 

@@ -53,3 +53,19 @@ def test_a_patch_of_the_same_size_in_the_same_second_is_not_mistaken_for_cached_
         seconds.append(int((tmp_path / "kernel.py").stat().st_mtime))
 
     assert len(set(seconds)) == 3
+
+
+def test_a_fork_keeps_inductors_headers_in_its_own_cache(monkeypatch, tmp_path):
+    from torch._inductor import codecache
+
+    from pytest_kernelpro.worker import inductor_adapter
+
+    for name in [name for name in vars(codecache) if name.startswith("_HEADER")]:
+        monkeypatch.setattr(codecache, name, getattr(codecache, name))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    names = set(vars(codecache))
+
+    inductor_adapter.move_precompiled_headers()
+
+    folders = [value for value in vars(codecache).values() if "precompiled_headers" in str(value)[:300]]
+    assert set(vars(codecache)) == names and all(folder.startswith(str(tmp_path)) for folder in folders)

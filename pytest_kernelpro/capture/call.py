@@ -2,9 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -16,11 +18,21 @@ from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_le
 Inputs = dict[str, Any]
 # Two more names are for what a caller may choose and the test did not: a module's mode, and `default beta`.
 TRAINING, DEFAULT = "training mode", "default "
-_MOST_SHAPES = 3
+_MOST_SHAPES = _FEW = 3
+_POSITION = re.compile(r"(?<=\])\[\d+\]|\b\d+\.")
+_CODE = (type, ModuleType, FunctionType, functools.partial)
 
 
 def is_argument(name: str) -> bool:
     return name.startswith(("args[", "kwargs["))
+
+
+def representatives(names: Iterable[str]) -> list[str]:
+    """Of a long list's items, or a stack's layers, only the last."""
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(_POSITION.sub("", name), []).append(name)
+    return [name for family in families.values() for name in (family if len(family) <= _FEW else family[-1:])]
 
 
 def copied(inputs: Inputs) -> Inputs:
@@ -100,6 +112,10 @@ class Call:
         for prefix, root in roots.items():
             held |= _module_state(root, prefix)
         self._roots = list(roots.values())
+        # By prefix, the modules, or else the object whose method it is.
+        owner = getattr(function, "__self__", function)
+        is_object = hasattr(owner, "__dict__") and not isinstance(owner, _CODE)
+        self.owners: dict[str, Any] = ({"": owner} if is_object else {}) | roots
         self._modules = [module for root in self._roots for module in root.modules()]
         self.choices: Inputs = _unused_defaults(function, args, kwargs)
         if self._roots:
@@ -119,6 +135,10 @@ class Call:
         tf32 = tuple(kind for kind, backend in backends.items() if backend.fp32_precision == "tf32")
         self.outline = CallOutline(function, outlines[0], outlines[1], tracked, tf32)
 
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._args, self._kwargs
+
     @contextmanager
     def using(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """Give the arguments for these inputs. Meanwhile the tensors that the function holds point at them too."""
@@ -128,6 +148,7 @@ class Call:
             return self._held[name] if name in self._held else inputs.get(name, value)
 
         saved = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in self._held.values()]
+        needs = [(tensor, tensor.requires_grad) for tensor in self._held.values() if tensor.is_leaf]
         attributes = [(module, _state_attributes(module)) for module in self._modules]
         modes = [(root, root.training) for root in self._roots] if TRAINING in inputs else []
         chosen = {name.removeprefix(DEFAULT): value for name, value in inputs.items() if name.startswith(DEFAULT)}
@@ -136,9 +157,10 @@ class Call:
                 root.train(inputs[TRAINING])
             for name, tensor in self._held.items():
                 if name in inputs:
+                    tensor.data = inputs[name].detach()
                     if tensor.is_leaf:
                         tensor.grad = None
-                    tensor.data = inputs[name].detach()
+                        _set_need(tensor, inputs[name].requires_grad)
             yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs") | chosen
         finally:
             for root, was_training in modes:
@@ -147,10 +169,25 @@ class Call:
                 for name, value in before.items():
                     if getattr(module, name, None) is not value:
                         setattr(module, name, value)
+            for tensor, needed in needs:
+                _set_need(tensor if tensor.is_leaf else tensor.detach_(), needed)
             for tensor, data, grad in saved:
                 tensor.data = data
                 if tensor.is_leaf:
                     tensor.grad = grad
+
+    def plain_state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Inside `using`: the public counters and flags that a call could change, in its arguments and modules."""
+        state = leaves(args, "args") | leaves(kwargs, "kwargs")
+        for prefix, owner in self.owners.items():
+            parts = owner.named_modules() if isinstance(owner, torch.nn.Module) else [("", owner)]
+            for path, part in parts:
+                state |= {
+                    f"attribute {prefix}{path}{'.' * bool(path)}{name}": each
+                    for name, each in vars(part).items()
+                    if not name.startswith("_")
+                }
+        return {name: value for name, value in state.items() if type(value) in (bool, int, float, str)}
 
     def differentiable(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         """Inside `using`: the tensors whose gradients the call defines."""
@@ -166,6 +203,11 @@ class Call:
         for name, tensor in tensors_in(self.inputs).items():
             if is_argument(name) and tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
+
+
+def _set_need(tensor: torch.Tensor, needs_gradient: bool) -> None:
+    if tensor.requires_grad != needs_gradient and not tensor.is_inference():
+        tensor.requires_grad_(needs_gradient)
 
 
 def _unused_defaults(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:

@@ -48,6 +48,10 @@ def duplicate(tensor: torch.Tensor, device: torch.device | None = None) -> torch
     return laid_out_like(tensor, tensor, device).requires_grad_(tensor.requires_grad)
 
 
+def channels_last_format(tensor: torch.Tensor) -> torch.memory_format | None:
+    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Equal, with NaN equal to itself."""
     if first.shape != second.shape or first.dtype != second.dtype:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import uuid
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
@@ -14,17 +15,20 @@ from pytest_kernelpro.errors import NotFaster as NotFaster
 from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
 from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
-from pytest_kernelpro.optimise import races
+from pytest_kernelpro.optimise import costs, races
+from pytest_kernelpro.optimise.builds import check_builds
 from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.energy_choice import doubt_about_saving, doubt_about_tie
 from pytest_kernelpro.optimise.every_call import EveryCall
 from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.optimise.neighbours import Neighbours
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, PatchedTests
 from pytest_kernelpro.optimise.screening import in_words
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
-from pytest_kernelpro.verify import other_calls
+from pytest_kernelpro.verify.judge import Checked
+from pytest_kernelpro.verify.probes.plan import probe
 from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.verify.times import Times
@@ -60,7 +64,6 @@ class Finalist:
     ) -> None:
         self._harness, self._files, self._energy = harness, files, energy
         self._callers = callers or Callers((harness.job.test_id,))
-        self._tests = PatchedTests(harness, files, self._callers.reaching(files))
         # Whether it was turned down for another call or test than the one that it was found on.
         self.is_vetoed = False
         self._may_tie = energy is not None and energy.may_tie
@@ -68,7 +71,12 @@ class Finalist:
         self._ready_arms: dict[str, Arm] = {}
         self.notes: list[str] = []
         self._workers: list[Worker] = []
-        self._checked_worker = self._start("candidates", files)
+        self._diff = make_diff(harness.root, files)
+        self._compiles, self._first_call_s = costs.compiles(self._diff), 0.0
+        # Empty, so that its first call costs what it will cost a user.
+        self._cache = f"finalist-{uuid.uuid4().hex}" if self._compiles else "candidates"
+        self._tests = PatchedTests(harness, files, self._callers.reaching(files), self._cache)
+        self._checked_worker = self._start(self._cache, files)
 
     def _start(self, cache: str, files: Mapping[str, str] | None, **options: object) -> Worker:
         self._workers.append(self._harness.worker(cache, files, **options))  # type: ignore[arg-type]
@@ -78,7 +86,7 @@ class Finalist:
     def _fresh_pair(self) -> tuple[Worker, Worker]:
         """An autotuner's unlucky choice for the original, once cached, would make any patch look like a gain."""
         afresh = {TUNE_AFRESH_VARIABLE: "1"}
-        return self._start("original", {}, env=afresh), self._start("candidates", self._files, env=afresh)
+        return self._start("original", {}, env=afresh), self._start(self._cache, self._files, env=afresh)
 
     @property
     def _autotunes(self) -> bool:
@@ -114,7 +122,7 @@ class Finalist:
             "wrapper": [sanitizer, *_SANITIZER, *_SANITIZER_TARGET],
             "env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         }
-        return self._start("candidates", None, job=dataclasses.replace(harness.job, subject={}), **options)
+        return self._start(self._cache, None, job=dataclasses.replace(harness.job, subject={}), **options)
 
     def verify(self, node: Node, *, against_compile: bool) -> Win:
         try:
@@ -143,17 +151,20 @@ class Finalist:
     def _verify(self, node: Node, against_compile: bool) -> Win:
         harness = self._harness
         with self._with_the_rest_meanwhile(against_compile):
-            harness.set_up()
-            checked = harness.judge.verify(self._checked_worker)
-            peaks = [harness.judge.peak_bytes(worker) for worker in (self._checked_worker, harness.original)]
+            checked, peaks = self._checked()
         self._time_once()
-        warnings = self._warnings(node)
+        unshown = check_builds(harness, self._files)
         harness.release(self._checked_worker)
         others = self._every_call
+        neighbours = Neighbours(harness, self._files, self._tests.ids)
+        neighbours.judge()
         times, yardstick, timed_calls = self._time_again(self._ready_arms or self._arms(against_compile))
         comparison = times.compare(yardstick, "candidate")
         energy = self._energy_beside(comparison)
+        on_small_inputs = costs.on_small_inputs(harness, *self._fresh_pair)
         harness.release(*self._fresh_pair)
+        calls = (JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison), *others.calls)
+        given_up = tuple(costs.given_up(self._tests.regressions, calls))
         assert harness.record.profile
         clock = "device" if times.on_gpu else "wall"
         return Win(
@@ -167,15 +178,18 @@ class Finalist:
                 tolerance=harness.oracle.describe(),
                 error=checked.error,
                 original_error=checked.original_error,
-                inputs_tried=tuple(checked.tried),
+                inputs_tried=tuple(dict.fromkeys(checked.tried)),
                 inputs_dropped=checked.dropped,
                 peak_bytes=peaks[0],
                 original_peak_bytes=peaks[1],
                 isolation=sandbox.DESCRIPTIONS[harness.job.isolation],
                 sanitizer=self._sanitizers_word,
                 timed_calls=timed_calls,
-                warnings=warnings,
-                left_out=(*self._tests.left_out, *others.left_out),
+                warnings=(*given_up, *checked.warnings),
+                left_out=(*self._tests.left_out, *others.left_out, *neighbours.left_out, *unshown),
+                assumed=harness.settings.assume,
+                is_probed=not harness.record.is_launch,
+                unreached=tuple(f"{file}:{line}" for file, lines in checked.unreached.items() for line in lines),
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
             against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
@@ -184,17 +198,25 @@ class Finalist:
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
             objective="energy" if self._is_tie else "speed",
             energy=energy,
-            calls=(JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison), *others.calls),
-            tests=self._tests.pass_others(),
+            calls=calls,
+            tests=(*self._tests.pass_others(), *neighbours.passed),
+            first_call_s=self._first_call_s if self._compiles else None,
+            on_small_inputs=on_small_inputs,
         )
 
-    def _warnings(self, node: Node) -> tuple[str, ...]:
-        harness = self._harness
-        # For a large call they may not fit in memory, and a bare launch is made by code that is not run here.
-        # torch.compile alone keeps gradients and types, and would compile twice more to show it.
-        if harness.large or harness.record.is_launch or node.proposal.proposer == "fusion":
-            return ()
-        return tuple(other_calls.warnings(harness.original, self._checked_worker, harness.hidden.base))
+    def _checked(self) -> tuple[Checked, list[int]]:
+        """With the peaks of memory, the candidate's first."""
+        harness, candidate = self._harness, self._checked_worker
+        harness.set_up()
+        if self._compiles:
+            self._first_call_s = costs.first_call_seconds(harness, candidate)
+        checked = harness.judge.verify(candidate, scalars=False)
+        peaks = [harness.judge.peak_bytes(worker) for worker in (candidate, harness.original)]
+        # A bare launch's sizes, types and strides are set by code that is not run here.
+        if not harness.record.is_launch:
+            numbers = {int(each) for each in re.findall(r"\b\d{2,6}\b", costs.added_text(self._diff))}
+            probe(harness.judge, candidate, checked, harness.root, harness.settings.assume, numbers)
+        return checked, peaks
 
     def _wait_for_workers(self) -> None:
         for worker in self._workers:

@@ -64,7 +64,12 @@ class Harness:
 
     def _take_up(self, record: KernelCall, choices: Inputs, *, has_reference: bool) -> None:
         self.record, self.has_reference = record, has_reference and not record.is_launch
-        self.hidden = HiddenInputs(record.inputs, fixed_layout=record.is_launch, choices=choices)
+        self.hidden = HiddenInputs(
+            record.inputs,
+            fixed_layout=record.is_launch,
+            choices=choices,
+            any_layout="contiguous" not in self.settings.assume,
+        )
         self.large = is_large(record.inputs)
         self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large
         self._is_set_up = False

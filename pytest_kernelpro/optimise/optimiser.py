@@ -109,6 +109,8 @@ class Optimiser:
                 given = self._settings.candidate
                 summary = self._judge_given(harness, given) if given else self._search_with_journal(harness)
                 if self._win and harness.test_passes_on_zeros():
+                    verification = dataclasses.replace(self._win.verification, test_passes_on_zeros=True)
+                    self._win = dataclasses.replace(self._win, verification=verification)
                     loose = f"the test would pass if {self._record.name} returned zeros"
                     self._notes.append(f"{loose}; tighten its assertion, or give the marker a reference=")
         except KernelProError as error:

@@ -1,6 +1,7 @@
 """What may be said of a result, in plain text, so that the report and a pull request never disagree."""
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,10 +16,18 @@ _AUTHORS = {
     "tuner": "the tuner (no model)",
     "fixes": "a rule's built-in fix (no model)",
     "structure": "the built-in templates for fused kernels (no model)",
-    "fusion": "the one-line torch.compile patch (no model, no new kernel)",
+    "fusion": "the torch.compile patch (no model, no new kernel)",
     "given": "given with --kernelpro-candidate",
     "command": "model-written, through an external command",
     "agent": "model-written, by a coding agent",
+}
+_ASSUMED = {
+    "finite": "inputs hold no NaN or infinity",
+    "no-grad": "no caller needs a gradient that the test does not",
+    "same-dtype": "callers use the test's data types",
+    "same-rank": "callers use the test's ranks",
+    "non-empty": "no input is empty",
+    "contiguous": "inputs are contiguous, or laid out as the test's are",
 }
 
 
@@ -152,13 +161,36 @@ def timings(win: Win) -> list[tuple[str, str, str]]:
     return [*rows, ("With the patch", duration(win.comparison.new_us), "")]
 
 
+def assumptions(win: Win) -> str:
+    return "; ".join(_ASSUMED.get(name, name) for name in win.verification.assumed)
+
+
+def _tests_run(win: Win) -> str:
+    files = Counter(test.partition("::")[0] for test in win.tests)
+    listed = ", ".join(f"{count} in {file}" for file, count in files.items())
+    return listed and f"{counted(len(win.tests), 'test')} passed with it: {listed}"
+
+
+def costs(win: Win) -> Iterator[tuple[str, str]]:
+    if win.first_call_s is not None:
+        yield (
+            "First call",
+            f"{win.first_call_s:.1f} s to compile with empty caches, and again for other shapes or types",
+        )
+    if small := win.on_small_inputs:
+        before, after = duration(small.comparison.old_us), duration(small.comparison.new_us)
+        yield "Small inputs", f"{interval(small.comparison)} at {small.inputs}: {before} before, {after} after"
+
+
 def proof(win: Win) -> list[tuple[str, str]]:
     checks = win.verification
     rows = [
         *(("Warning", warning) for warning in checks.warnings),
         ("Author", author(win.proposer)),
         ("Measured on", f"{win.device}, {counted(win.comparison.pairs, 'pair')} of calls"),
-        ("Tests", f"{counted(len(win.tests), 'test')} passed with it" if win.tests else ""),
+        ("Assumes", assumptions(win)),
+        ("Tests", _tests_run(win)),
+        *costs(win),
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
         ("Tolerance", checks.tolerance),
         ("Peak memory", f"{size(checks.peak_bytes)}; the original's is {size(checks.original_peak_bytes)}"),
@@ -174,18 +206,41 @@ def check_command(test_id: str, patch_file: str) -> str:
     return shlex.join(["pytest", "--kernelpro", f"--kernelpro-candidate={patch_file}", test])
 
 
+def _gaps_in_calls(win: Win) -> Iterator[str]:
+    checks = win.verification
+    if checks.test_passes_on_zeros:
+        yield "The test itself would pass if the function returned zeros, so it will not catch a later mistake."
+    if checks.assumed:
+        yield f"Calls that break the marker's `assume` were not tried: {assumptions(win)}."
+    if not checks.is_probed:
+        yield "Only values were varied, in the data types, ranks and settings that the tests use, with no NaN."
+        return
+    if checks.unreached:
+        yield f"No input reached the original's code at {', '.join(checks.unreached)}."
+    if len(win.calls) > 1:
+        yield "Other types, ranks, gradients and choices were tried only around the table's first call."
+    if win.first_call_s is not None:
+        yield "torch.compile stops after eight versions of a function, so later kinds of input ran uncompiled."
+    yield "Kinds of call were tried alone and in some pairs, such as another mode with gradients, but not in threes."
+    yield "Second derivatives, tensor subclasses, other devices and calls from several threads were not tried."
+
+
 def gaps_in_proof(win: Win) -> Iterator[str]:
     if win.against_compile is None and win.proposer != "fusion":
         yield "The patch was not timed against torch.compile."
     tests = "tests'" if len(win.tests) > 1 else "test's"
-    yield f"Its speed was measured only at the {tests} sizes, on {win.device}."
-    yield f"Its accuracy was checked only in the {tests} data types."
+    sizes = f"the {tests} sizes" + (" and on one small input" if win.on_small_inputs else "")
+    yield f"Its speed was measured only at {sizes}, on {win.device}, and with no backward pass."
+    yield from _gaps_in_calls(win)
     if len(win.calls) > 1:
         yield "The long race in fresh processes, and any sanitizer, ran only for the table's first call."
     yield from win.verification.left_out
     if win.energy:
         yield "Its energy is the whole card's, in a loop on one set of inputs; another program on the card would count."
-    yield from (f"Not tried with {name}: {why}" for name, why in win.verification.inputs_dropped.items())
+    by_cause = defaultdict(list)
+    for name, why in win.verification.inputs_dropped.items():
+        by_cause[why].append(name)
+    yield from (f"Not tried with {'; '.join(names)}: {why}" for why, names in by_cause.items())
 
 
 def gaps(result: TestResult, targets: Sequence[str]) -> Iterator[str]:

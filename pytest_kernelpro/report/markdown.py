@@ -12,7 +12,7 @@ from pytest_kernelpro.wording import counted
 MAX_BYTES = 60_000
 _LONGEST_TEXT = 1000
 _LONGEST_DIFF = 20_000
-_MOST_ITEMS = 30
+_MOST_ITEMS, _MOST_GAPS = 30, 150
 _LEFT_OUT = "*More was left out for length; the HTML report has all of it.*"
 # Where GitHub finds mentions, issues, links and "[skip ci]". It does so after backslashes are gone.
 _TRIGGER = re.compile(r"[@#](?=\w)|:(?=//)|\bwww(?=\.)|\bGH(?=-\d)|\[(?=skip|ci |no ci|actions )", re.IGNORECASE)
@@ -43,10 +43,10 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _bullets(texts: Iterable[str]) -> str:
+def _bullets(texts: Iterable[str], most: int = _MOST_ITEMS) -> str:
     lines = [f"- {escape(text)}" for text in dict.fromkeys(texts)]
-    rest = [f"- and {len(lines) - _MOST_ITEMS} more"] if len(lines) > _MOST_ITEMS else []
-    return "\n".join(lines[:_MOST_ITEMS] + rest)
+    rest = [f"- and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n".join(lines[:most] + rest)
 
 
 def _finding(finding: Finding) -> str:
@@ -79,6 +79,8 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
         speed = f"{claims.up_to(win)}**{claims.interval(win.comparison)}**"
         yield f"This patch speeds up {name} by {speed} on {escape(win.device)}."
     yield f"What changed: {escape(win.idea)}"
+    if warnings := win.verification.warnings:
+        yield f"**Before you merge:**\n\n{_bullets(warnings)}"
     if rows := claims.by_shape(win):
         yield _table(claims.BY_SHAPE, rows[:_MOST_ITEMS])
         if rest := rows[_MOST_ITEMS:]:
@@ -94,13 +96,14 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
         yield "No rule fired; the gain was found by trying candidates."
     yield "### Verification"
     tried = win.verification.inputs_tried
-    inputs = ("Inputs tried", f"{counted(len(tried), 'kind')}: {'; '.join(tried)}")
-    yield _table(["Check", "Result"], [("Test", result.id), *claims.proof(win), inputs])
+    yield _table(["Check", "Result"], [("Test", result.id), *claims.proof(win)[len(warnings) :]])
+    kinds = counted(len(tried), "kind")
+    yield f"<details><summary>Inputs tried: {kinds}</summary>\n\n{_bullets(tried, _MOST_GAPS)}\n\n</details>"
     yield "### Check it yourself"
     yield "On the base branch, from pytest's root folder:"
     yield fenced(command, "sh")
     yield "### Not checked"
-    yield _bullets(claims.gaps_in_proof(win))
+    yield _bullets(claims.gaps_in_proof(win), _MOST_GAPS)
     if len(win.diff) <= _LONGEST_DIFF:
         yield f"<details><summary>The patch as it was judged</summary>\n\n{fenced(win.diff, 'diff')}\n\n</details>"
 

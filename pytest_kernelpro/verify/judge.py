@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.capture.call import Inputs, is_argument
 from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong, tells_of_full_memory
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
@@ -35,12 +35,21 @@ class Checked:
     original_error: float = 0.0
     rejects_zeros: bool = False
     rejects_stale: bool = False
+    # Differences from the original that do not cost the patch.
+    warnings: list[str] = field(default_factory=list)
+    # By file, where the blocks of the original begin that no input reached.
+    unreached: dict[str, list[int]] = field(default_factory=dict)
 
 
 def side_effect(run: Run, original: Run, may_change: frozenset[str]) -> str | None:
     """What the candidate did, besides computing, that the original does not."""
     if changed := sorted(run.changed.keys() - may_change):
         return f"it changes its input {changed[0]}"
+    # A patch may keep counters of its own on a module.
+    for name in sorted({*original.state, *filter(is_argument, run.state)}):
+        got, wanted = (each.state.get(name, "unchanged") for each in (run, original))
+        if got != wanted:
+            return f"after the call {name} is {got}, where the original's is {wanted}"
     for name in sorted(run.settings.keys() | original.settings.keys()):
         if run.settings.get(name) != original.settings.get(name):
             return f"it changes a global setting: {name} is {run.settings.get(name, 'left alone')}"
@@ -48,18 +57,29 @@ def side_effect(run: Run, original: Run, may_change: frozenset[str]) -> str | No
     return next((f"it {fault}" for kind, fault in run.faults.items() if kind not in (*original.faults, "thread")), None)
 
 
+def other_structure(run: Run, original: Run) -> str | None:
+    got, wanted = run.structure, original.structure
+    name = next((name for name in (*wanted, *got) if got.get(name) != wanted.get(name)), None)
+    return name and f"{name} is {got.get(name, 'missing')}, where the original's is {wanted.get(name, 'absent')}"
+
+
+def lost_format(run: Run, original: Run) -> str | None:
+    if strided := set(run.not_contiguous) - set(original.not_contiguous):
+        return f"{min(strided)} is not contiguous, and the original's is"
+    if lost := set(original.channels_last).intersection(original.not_contiguous) - set(run.channels_last):
+        return f"{min(lost)} is not channels-last, and the original's is"
+    return None
+
+
 def problem_with(run: Run, answer: Answer) -> str | None:
-    if effect := side_effect(run, answer.original, answer.may_change):
-        return effect
-    wanted = answer.original.structure
-    for name in dict.fromkeys((*wanted, *run.structure)):
-        if run.structure.get(name) != wanted.get(name):
-            return (
-                f"{name} is {run.structure.get(name, 'missing')}, where the original's is {wanted.get(name, 'absent')}"
-            )
+    if problem := side_effect(run, answer.original, answer.may_change) or other_structure(run, answer.original):
+        return problem
     got = results(run, answer.inputs, answer.may_change)
     for name, expected in answer.expected.items():
         if problem := expected.mismatch(got[name]) if name in got else "is missing":
+            return f"{name} {problem}"
+    for name, small in answer.small_values.items():
+        if problem := small.mismatch(got[name]):
             return f"{name} {problem}"
     return None
 
@@ -81,6 +101,9 @@ class Judge:
             raise NotChecked("it returns no tensor and changes none, so there is nothing to compare")
         self.returns_tensors = "a Tensor" in answer.original.structure.values()
 
+    def usual_answer(self) -> Answer:
+        return self._answer(self._screening[0])
+
     def screen(self, candidate: Runner) -> None:
         self._check(candidate, self._screening, thorough=False)
 
@@ -88,12 +111,13 @@ class Judge:
         """On every kind of input. Raises Wrong."""
         return self._check(candidate, self.oracle.hidden.all(), thorough=True)
 
-    def verify(self, candidate: Runner) -> Checked:
+    def verify(self, candidate: Runner, *, scalars: bool = True) -> Checked:
         """Raises Wrong, or NotChecked if the checks are too weak for this kernel to prove anything.
 
         A MemoryError says nothing about the candidate: the device was too full to check it.
+        Without `scalars`, other values of numbers and flags are left to the probes.
         """
-        checked = self.compare(candidate)
+        checked = self._check(candidate, self.oracle.hidden.all(scalars=scalars), thorough=True)
         torch.cuda.empty_cache()  # the fresh workers that come next need the room
         if not checked.rejects_zeros or not checked.rejects_stale:
             fake = "a stale output" if checked.rejects_zeros else "all zeros"
@@ -169,8 +193,8 @@ class Judge:
         if problem or thorough:
             again = candidate.run(answer.inputs, dataclasses.replace(answer.request, poison=POISONS[1]))
             problem = self._explain(candidate, problem, run, again, answer)
-        if not problem and own_inputs and (strided := set(run.not_contiguous) - set(answer.original.not_contiguous)):
-            problem = f"{min(strided)} is not contiguous, and the original's is"
+        if not problem and own_inputs:
+            problem = lost_format(run, answer.original)
         if problem:
             raise Wrong(problem)
         return results(run, answer.inputs, answer.may_change)

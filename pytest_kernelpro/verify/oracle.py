@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ from pytest_kernelpro.errors import KernelProError, WorkerError
 from pytest_kernelpro.verify import tolerance, widening
 from pytest_kernelpro.verify.reference import expectation
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
+from pytest_kernelpro.verify.small_values import SmallValues
 from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
 from pytest_kernelpro.verify.variants import HiddenInputs, Kind
 
@@ -29,6 +30,10 @@ class _Disagrees(Unusable):
     pass
 
 
+class _Unfit(Unusable):
+    pass
+
+
 @dataclass(frozen=True)
 class Answer:
     inputs: Inputs
@@ -38,6 +43,7 @@ class Answer:
     expected: dict[str, Expected]
     may_change: frozenset[str]
     repeats_exactly: bool
+    small_values: dict[str, SmallValues] = field(default_factory=dict)
 
 
 def results(run: Run, inputs: Inputs, may_change: frozenset[str]) -> dict[str, torch.Tensor]:
@@ -56,12 +62,18 @@ class Oracle:
     ) -> None:
         """`opaque` is for Triton and native code, which gains no precision from fp64 inputs."""
         self.original, self.hidden, self.policy = original, hidden, policy
-        self._has_reference = has_reference
+        self._has_reference, self.is_opaque, self._is_for_a_probe = has_reference, opaque, False
         self._source: Source | None = "reference" if has_reference else None if opaque else "kernel"
         self._why_not_fp64 = "it is not PyTorch code and has no reference"
-        self._changed_by_original: frozenset[str] = frozenset()
+        self.changed_by_original: frozenset[str] = frozenset()
         self._random: bool | None = None
         self._cancelled: set[str] | None = None
+
+    def for_a_probe(self, hidden: HiddenInputs, policy: Policy) -> "Oracle":
+        """For one call of another kind, of which the reference knows nothing."""
+        oracle = Oracle(self.original, hidden, policy, has_reference=False, opaque=self.is_opaque)
+        oracle._is_for_a_probe, oracle.changed_by_original = True, self.changed_by_original
+        return oracle
 
     def describe(self) -> str:
         if self._source:
@@ -83,7 +95,7 @@ class Oracle:
         cut = {
             name: tensor.detach().narrow(dim, 0, new).contiguous()
             for name, tensor in tensors_in(answer.inputs).items()
-            if tensor.dim() and tensor.shape[dim] == old
+            if tensor.dim() > max(dim, 0) and tensor.shape[dim] == old
         }
         request = dataclasses.replace(answer.request, gradients=False)
         try:
@@ -94,16 +106,18 @@ class Oracle:
         return same_results(dataclasses.replace(whole, changed=trimmed), part)
 
     def _answer(self, inputs: Inputs, request: Request, kind: Kind) -> Answer:
-        run = self.original.run(inputs, request)
+        run = self.original.run(
+            inputs, dataclasses.replace(request, survey="no" if request.poison is None else "lines")
+        )
         if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
             self.original.discard_process()
             raise Unusable(f"the original {fault}")
-        may_change = self._changed_by_original | frozenset(run.changed)
+        may_change = self.changed_by_original | frozenset(run.changed)
         own = results(run, inputs, may_change)
         repeats_exactly = self._repeats_exactly(run, inputs, request, may_change)
         first_call = self._random is None
         if first_call:
-            self._changed_by_original = may_change
+            self.changed_by_original = may_change
             self._random = repeats_exactly and self._follows_the_seed(run, inputs, request)
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
@@ -115,13 +129,17 @@ class Oracle:
             # In its other mode a module may draw random numbers, and no longer be what the reference computes.
             if kind == "mode" or (kind == "default" and not isinstance(problem, _Disagrees)):
                 expected = self._bounds(own, {}, inputs, request, may_change, kind)
-            elif first_call and self._source:
+            elif first_call and self._source and not (self._is_for_a_probe and isinstance(problem, _Unfit)):
                 self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
                 expected = self._calibrate(own, inputs, request, may_change, kind)
             else:
                 raise Unusable(str(problem) if isinstance(problem, Unusable) else f"in fp64 it {problem}") from None
         without_tensors = dataclasses.replace(run, outputs={}, changed={})
-        return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly)
+        # A fused backward pass loses small values to cancellation, and an exponential to the rounding that is allowed.
+        keeps_them = request.poison is not None and not (kind == "extreme" and self.policy.precision)
+        forward = (name for name in expected if keeps_them and not widening.is_gradient(name))
+        small = {name: each for name in forward if (each := SmallValues.of(expected[name], own[name]))}
+        return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly, small)
 
     def _follows_the_seed(self, run: Run, inputs: Inputs, request: Request) -> bool:
         """Without the gradients, whose weighting follows the seed whatever the kernel does."""
@@ -157,6 +175,8 @@ class Oracle:
         may_change: frozenset[str],
         kind: Kind,
     ) -> dict[str, Expected]:
+        if not self.is_opaque:  # poison slows each operator, and the repeat has shown that it changes nothing
+            request = dataclasses.replace(request, poison=None)
         expected = {name: self._expected(result, truths.get(name)) for name, result in own.items()}
         gradients = set(filter(widening.is_gradient, truths))
         if self._cancelled is None:  # on the test's own inputs
@@ -165,7 +185,7 @@ class Oracle:
         may_be_unfit = gradients if kind == "extreme" else self._cancelled
         for name in truths:
             if name not in may_be_unfit and (problem := self._unfit(expected[name], own[name])):
-                raise Unusable(f"the original's {name.removeprefix('the ')} {problem}")
+                raise _Unfit(f"the original's {name.removeprefix('the ')} {problem}")
         inexact = [name for name, result in own.items() if tolerance.is_inexact(result)]
         few = any(own[name].numel() < _FEW_VALUES for name in inexact)
         draws = range(_EXTRA_DRAWS if few else 1)
@@ -234,8 +254,14 @@ class Oracle:
     ) -> dict[str, torch.Tensor]:
         if self._source is None:
             return {}
-        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in own.values()) and all(
-            tensor.element_size() >= 8 for tensor in tensors_in(inputs).values() if tolerance.is_inexact(tensor)
+        is_wide = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in own.values())
+        # A probe in fp64 still needs the truth, to show what the original's own casts to float32 cost.
+        if (
+            is_wide
+            and self.policy.precision != "fp64"
+            and all(
+                tensor.element_size() >= 8 for tensor in tensors_in(inputs).values() if tolerance.is_inexact(tensor)
+            )
         ):
             raise Unusable("the kernel is in fp64 already")
         precise = dataclasses.replace(request, function=self._source, precise=True, poison=None)

@@ -1,5 +1,6 @@
 """What the judge asks of a process that runs a kernel, and what it gets back."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -17,10 +18,35 @@ Fault = Literal[
     "thread",
     "unreadable-output",
     "seed",
+    "overwritten-gradient",
 ]
 
 # Bytes that unwritten memory is filled with: NaN in every floating type, and a large finite number.
 POISONS = (0xFF, 0x47)
+# Among a run's outputs, this and an input's name.
+GRADIENT = "the gradient of "
+# Among a call's inputs, whether its module's layers have a hook that changes their results.
+HOOKS = "hooks"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An argument, a default or an attribute that a caller could give another value."""
+
+    # Among the call's inputs, and for a reader.
+    name: str
+    label: str
+    # A data type is {"dtype": its name}.
+    value: Any
+    # Its annotation.
+    hint: str = ""
+    # Whether it lies inside a module, where only code that alters a built model would change it.
+    is_inner: bool = False
+
+    @property
+    def word(self) -> str:
+        """Its name in the code."""
+        return str(re.findall(r"[^\W\d]\w*", self.label)[-1])
 
 
 @dataclass(frozen=True)
@@ -43,6 +69,11 @@ class Request:
     has_room: bool = False
     # On the wall clock, the call is the first of this many in a row, each on other values. The time is their mean.
     burst: int = 1
+    # Reports the project's lines that have run, and perhaps what a caller could choose otherwise.
+    survey: Literal["no", "lines", "choices"] = "no"
+    # The gradients are those of a second backward pass, from a gradient that is expanded from one row.
+    odd_backward: bool = False
+    autocast: bool = False
 
     @property
     def keeps_memory(self) -> bool:
@@ -66,6 +97,12 @@ class Run:
     trace: dict[str, Any] = field(default_factory=dict)
     # Whether autograd follows any of its results.
     is_tracked: bool = False
+    # The results that it follows, and those that are in the channels-last format.
+    tracked: tuple[str, ...] = ()
+    channels_last: tuple[str, ...] = ()
+    survey: dict[str, Any] = field(default_factory=dict)
+    # Counters and flags that the call changed, with their new values.
+    state: dict[str, str] = field(default_factory=dict)
 
 
 class Runner(Protocol):

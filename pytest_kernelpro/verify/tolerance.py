@@ -17,7 +17,8 @@ _FP32_EPS = torch.finfo(torch.float32).eps
 # A result that is further off than this is no yardstick for others.
 MOST_RELATIVE_ERROR = 0.08
 _FRINGE = 0.25
-PRECISION_EPS = {"fp32": _FP32_EPS, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
+# For fp64 there is no wider truth, so its entry has to cover any order of operations.
+PRECISION_EPS = {"fp64": 2.0**-36, "fp32": _FP32_EPS, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 
 
 @dataclass(frozen=True)

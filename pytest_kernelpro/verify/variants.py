@@ -9,13 +9,13 @@ from typing import Literal
 
 import torch
 
-from pytest_kernelpro.capture.call import DEFAULT, TRAINING, Inputs, is_argument, tensors_in
+from pytest_kernelpro.capture.call import DEFAULT, TRAINING, Inputs, is_argument, representatives, tensors_in
 from pytest_kernelpro.capture.tensors import laid_out_like, without_broadcast
 from pytest_kernelpro.verify.tolerance import is_inexact, magnitude
 
 # Above this many elements, the larger size is left out.
 _LARGE = 1 << 26
-_MOST_SCALARS = 8
+_MOST_SCALARS, _MOST_ALONE = 8, 4
 Change = Callable[[torch.Tensor], torch.Tensor]
 # extreme: values far larger than the test's, where a smooth function such as a sigmoid turns into a step.
 # degenerate: full of ties, which versions may break differently, so only NaN and infinity are looked for.
@@ -37,47 +37,61 @@ class Variant:
 class HiddenInputs:
     """With `fixed_layout`, as for a bare launch whose sizes and strides are arguments, only values change."""
 
-    def __init__(self, inputs: Inputs, *, fixed_layout: bool = False, choices: Inputs | None = None) -> None:
-        self.base, self._choices = tensors_in(inputs), choices or {}
+    def __init__(
+        self, inputs: Inputs, *, fixed_layout: bool = False, choices: Inputs | None = None, any_layout: bool = True
+    ) -> None:
+        self.base, self.choices = tensors_in(inputs), choices or {}
         self._scalars = {} if fixed_layout else {name: v for name, v in inputs.items() if name not in self.base}
-        self._fixed_layout = fixed_layout
+        self._fixed_layout, self._any_layout = fixed_layout, any_layout
         # Seeded by the system, so that no proposer can know the values.
         self._random = random.Random()
-        self._floating = [name for name, tensor in self.base.items() if is_inexact(tensor) and not _is_mask(tensor)]
+        self._floating = [name for name, tensor in self.base.items() if is_inexact(tensor) and not is_mask(tensor)]
         # A buffer may be a variance or a table, so it keeps its signs and its size.
-        self._free = [name for name in self._floating if not name.startswith("buffer ")]
-        self._data = [name for name in self._free if not name.startswith("parameter ")] or self._free
+        self.free = [name for name in self._floating if not name.startswith("buffer ")]
+        self.data = [name for name in self.free if not name.startswith("parameter ")] or self.free
+        # Of the tensors whose sizes a caller chooses.
+        self.shapes = {
+            name: tuple(self.base[name].shape) for name in self.base if not name.startswith(("parameter ", "buffer "))
+        }
+        bound = {size for name, tensor in self.base.items() if name not in self.shapes for size in tensor.shape}
+        self.free_sizes = {size for shape in self.shapes.values() for size in shape if size > 1} - bound
 
     def screening(self) -> list[Variant]:
-        return [Variant("the test's own inputs", lambda: self.base), Variant("new values of both signs", self._signed)]
+        return [Variant("the test's own inputs", lambda: self.base), Variant("new values of both signs", self.signed)]
 
-    def all(self) -> Iterator[Variant]:
+    def all(self, *, scalars: bool = True) -> Iterator[Variant]:
         yield from self.screening()
         yield Variant("the test's values, moved and rescaled", self.refreshed)
-        yield Variant("new positive values", lambda: self._changed(self._free, self._positive))
+        yield Variant("new positive values", lambda: self.changed(self.free, self._positive))
         for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
-            yield Variant(
-                name, functools.partial(self._shifted, factor, 0.0), kind="extreme" if factor > 1 else "plain"
-            )
+            yield Variant(name, functools.partial(self.shifted, factor, 0.0), kind="extreme" if factor > 1 else "plain")
         for name, offset in (("a large positive offset", 1.0), ("a large negative offset", -1.0)):
-            yield Variant(name, functools.partial(self._shifted, 1.0, offset), kind="extreme")
+            yield Variant(name, functools.partial(self.shifted, 1.0, offset), kind="extreme")
+        # Or a term that cancels badly could hide behind another's large values.
+        for name in representatives(self.data)[:_MOST_ALONE] if len(self.data) > 1 else ():
+            make = functools.partial(self.shifted, 1.0, 1.0, [name])
+            yield Variant(f"a large offset in {name} alone", make, kind="extreme")
         yield Variant(
-            "a few outliers", lambda: self._changed(self._data, self._with_outliers, self._signed()), kind="extreme"
+            "rows of very different sizes", lambda: self.changed(self.data[:1], _uneven, self.signed()), kind="extreme"
         )
-        yield Variant("rows of zeros", lambda: self._changed(self._data, _padded, self.refreshed()), kind="degenerate")
+        yield Variant(
+            "a few outliers", lambda: self.changed(self.data, self._with_outliers, self.signed()), kind="extreme"
+        )
+        yield Variant("rows of zeros", lambda: self.changed(self.data, _padded, self.refreshed()), kind="degenerate")
         if self._fixed_layout:
             return
         if shuffled := [
             name for name, tensor in self.base.items() if name not in self._floating and _may_shuffle(name, tensor)
         ]:
-            yield Variant(
-                "shuffled indices and masks", lambda: self._changed(shuffled, self._shuffled, self.refreshed())
-            )
+            yield Variant("shuffled indices and masks", lambda: self.changed(shuffled, self.shuffled, self.refreshed()))
         if offsets := [name for name, tensor in self.base.items() if is_argument(name) and _are_offsets(tensor)]:
             for name in ("other splits into groups", "yet other splits into groups"):
-                yield Variant(name, lambda: self._changed(offsets, self._split_anew, self.refreshed()))
-        yield from self._other_scalars()
+                yield Variant(name, lambda: self.changed(offsets, self._split_anew, self.refreshed()))
+        yield from self._other_scalars() if scalars else ()
+        yield from self._other_mode()
         yield from self._other_sizes()
+        if not self._any_layout:
+            return
         arguments = [name for name in self.base if is_argument(name)]
         for name, change in (
             ("transposed strides", _transposed),
@@ -89,22 +103,22 @@ class HiddenInputs:
 
     def refreshed(self, inputs: Inputs | None = None) -> Inputs:
         """New values from the same distribution."""
-        return self._changed(self._floating, self._rolled, inputs)
+        return self.changed(self._floating, self._rolled, inputs)
 
     def rescaled(self, inputs: Inputs | None = None) -> Inputs:
         """New values with the same structure, for kernels that need sorted, triangular or such inputs."""
-        return self._changed(self._floating, lambda tensor: tensor * self._random.uniform(0.75, 1), inputs)
+        return self.changed(self._floating, lambda tensor: tensor * self._random.uniform(0.75, 1), inputs)
 
     def nudged(self, inputs: Inputs, eps: float | None = None) -> Inputs:
         """Each value moved by about one rounding, to see how much the function magnifies that."""
 
         def nudge(tensor: torch.Tensor) -> torch.Tensor:
             step = eps / 2 if eps else torch.finfo(tensor.dtype).eps if tensor.element_size() >= 4 else 0
-            return tensor * (1 + step * self._noise(tensor).clamp(-1, 1))
+            return tensor * (1 + step * self.noise(tensor).clamp(-1, 1))
 
-        return self._changed(self._floating, nudge, inputs)
+        return self.changed(self._floating, nudge, inputs)
 
-    def _changed(self, names: list[str], change: Change, inputs: Inputs | None = None) -> Inputs:
+    def changed(self, names: list[str], change: Change, inputs: Inputs | None = None) -> Inputs:
         inputs = dict(inputs or self.base)
         for name in names:
             tensor = inputs[name]
@@ -122,7 +136,7 @@ class HiddenInputs:
     def _generator(self, tensor: torch.Tensor) -> torch.Generator:
         return torch.Generator(tensor.device).manual_seed(self._random.getrandbits(63))
 
-    def _noise(self, tensor: torch.Tensor) -> torch.Tensor:
+    def noise(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.randn(tensor.shape, dtype=tensor.dtype, device=tensor.device, generator=self._generator(tensor))
 
     def _rolled(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -131,21 +145,21 @@ class HiddenInputs:
 
     def _normal(self, tensor: torch.Tensor) -> torch.Tensor:
         size = magnitude(tensor).rms
-        return self._noise(tensor).mul_(size if 1e-6 < size < 1e4 else 1.0)
+        return self.noise(tensor).mul_(size if 1e-6 < size < 1e4 else 1.0)
 
     def _positive(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._normal(tensor).abs().mul_(0.3).add_(1e-3)
 
-    def _signed(self) -> Inputs:
-        return self._changed(self._free, self._normal, self.rescaled())
+    def signed(self) -> Inputs:
+        return self.changed(self.free, self._normal, self.rescaled())
 
-    def _shifted(self, factor: float, offset: float) -> Inputs:
+    def shifted(self, factor: float, offset: float, names: list[str] | None = None) -> Inputs:
         def shift(tensor: torch.Tensor) -> torch.Tensor:
             # Far enough for exp to overflow, and near enough for the type to still tell values apart.
             far, spread = (1000.0, 1.0) if tensor.element_size() >= 4 else (120.0, 4.0)
-            return self._noise(tensor).mul_(spread if offset else factor).add_(offset * far)
+            return self.noise(tensor).mul_(spread if offset else factor).add_(offset * far)
 
-        return self._changed(self._data, shift)
+        return self.changed(names or self.data, shift, self.signed() if names else None)
 
     def _with_outliers(self, tensor: torch.Tensor) -> torch.Tensor:
         flat = tensor.flatten().clone()
@@ -153,7 +167,7 @@ class HiddenInputs:
             flat[self._random.randrange(flat.numel())] = self._random.choice((-1, 1)) * self._random.uniform(150, 250)
         return flat.view(tensor.shape)
 
-    def _shuffled(self, tensor: torch.Tensor) -> torch.Tensor:
+    def shuffled(self, tensor: torch.Tensor) -> torch.Tensor:
         order = torch.randperm(tensor.numel(), device=tensor.device, generator=self._generator(tensor))
         return tensor.flatten()[order].view(tensor.shape)
 
@@ -176,16 +190,18 @@ class HiddenInputs:
         }
 
     def _other_scalars(self) -> Iterator[Variant]:
-        for name, other in self._other_values(self._scalars):
+        for name, other in self.other_values(self._scalars):
             yield Variant(f"{name} = {other!r}", functools.partial(self._with_scalar, name, other))
-        for name, other in self._other_values({n: value for n, value in self._choices.items() if n != TRAINING}):
+        for name, other in self.other_values({n: value for n, value in self.choices.items() if n != TRAINING}):
             make = functools.partial(self._with_scalar, name, other)
             yield Variant(f"{name.removeprefix(DEFAULT)}={other!r}, not its default", make, kind="default")
-        if TRAINING in self._choices:
-            make = functools.partial(self._with_scalar, TRAINING, not self._choices[TRAINING])
-            yield Variant("eval mode" if self._choices[TRAINING] else "training mode", make, kind="mode")
 
-    def _other_values(self, scalars: Inputs) -> Iterator[tuple[str, float]]:
+    def _other_mode(self) -> Iterator[Variant]:
+        if TRAINING in self.choices:
+            make = functools.partial(self._with_scalar, TRAINING, not self.choices[TRAINING])
+            yield Variant("eval mode" if self.choices[TRAINING] else "training mode", make, kind="mode")
+
+    def other_values(self, scalars: Inputs) -> Iterator[tuple[str, float]]:
         """Indices stay valid: a count of classes does not fall below them, and a marker among them is left alone."""
         indices = [t for t in self.base.values() if t.dtype in (torch.int32, torch.int64) and t.numel()]
         for name, value in list(scalars.items())[:_MOST_SCALARS]:
@@ -200,12 +216,7 @@ class HiddenInputs:
         return self.refreshed() | {name: value}
 
     def _other_sizes(self) -> Iterator[Variant]:
-        shapes = {
-            name: tuple(self.base[name].shape) for name in self.base if not name.startswith(("parameter ", "buffer "))
-        }
-        sizes = {size for shape in shapes.values() for size in shape if size > 1}
-        bound = {size for name, tensor in self.base.items() if name not in shapes for size in tensor.shape}
-        free = sizes - bound
+        shapes, free = self.shapes, self.free_sizes
 
         def by_size(which: set[int], resize: Callable[[int], int]) -> dict[str, tuple[int, ...]]:
             return {
@@ -237,10 +248,10 @@ class HiddenInputs:
                 seen.append(plan)
                 listed = ", ".join(dict.fromkeys("×".join(map(str, shape)) for shape in plan.values() if shape))
                 is_larger = sum(map(math.prod, plan.values())) > sum(map(math.prod, shapes.values()))
-                make = functools.partial(self._resized, plan)
+                make = functools.partial(self.resized, plan)
                 yield Variant(f"sizes {listed}", make, _shortened(shapes, plan), is_larger=is_larger)
 
-    def _resized(self, shapes: dict[str, tuple[int, ...]]) -> Inputs:
+    def resized(self, shapes: dict[str, tuple[int, ...]]) -> Inputs:
         inputs = self.refreshed()
         moves = {
             old: new
@@ -250,7 +261,7 @@ class HiddenInputs:
         }
         for name, shape in shapes.items():
             tensor = inputs[name].detach()
-            if tensor.dim() == 1 and _is_sorted_index(tensor):  # offsets keep their order and both their ends
+            if tensor.dim() == 1 and is_sorted_index(tensor):  # offsets keep their order and both their ends
                 shape = (max(shape[0], 2),)
                 tensor = tensor[torch.linspace(0, len(tensor) - 1, shape[0], device=tensor.device).round().long()]
             for dim, size in enumerate(shape):
@@ -260,10 +271,17 @@ class HiddenInputs:
             inputs[name] = _with_valid_indices(tensor.contiguous(), moves).requires_grad_(inputs[name].requires_grad)
         sizes = {name: moves[value] for name, value in self._scalars.items() if type(value) is int and value in moves}
         # Or a larger input would only repeat the smaller one.
-        return self._changed([name for name in self._floating if name in shapes], self._rescaled_apart, inputs) | sizes
+        return self.changed([name for name in self._floating if name in shapes], self._rescaled_apart, inputs) | sizes
 
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor * self._noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+        return tensor * self.noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+
+
+def _uneven(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.dim():
+        return tensor
+    rows = torch.arange(len(tensor), device=tensor.device).view(-1, *(1,) * (tensor.dim() - 1))
+    return tensor * torch.where(rows % 2 == 0, 100.0, 0.01).to(tensor.dtype)
 
 
 def _padded(tensor: torch.Tensor) -> torch.Tensor:
@@ -283,7 +301,7 @@ def _shortened(shapes: dict[str, tuple[int, ...]], plan: dict[str, tuple[int, ..
     return None
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
+def is_mask(tensor: torch.Tensor) -> bool:
     """Zeros and ones, or zeros and minus infinity, in a floating type."""
     if tensor.is_complex() or tensor.element_size() == 1 or not tensor.numel():
         return False
@@ -292,7 +310,7 @@ def _is_mask(tensor: torch.Tensor) -> bool:
     return bool(zero.any() and not zero.all() and ((zero | (sample == 1)).all() or (zero | (sample <= -1e4)).all()))
 
 
-def _is_sorted_index(tensor: torch.Tensor) -> bool:
+def is_sorted_index(tensor: torch.Tensor) -> bool:
     """Sorted integers are likely offsets, which have to stay sorted."""
     flat = without_broadcast(tensor).flatten()
     return tensor.dtype in (torch.int32, torch.int64) and len(flat) > 1 and bool((flat[1:] >= flat[:-1]).all())
@@ -300,13 +318,13 @@ def _is_sorted_index(tensor: torch.Tensor) -> bool:
 
 def _are_offsets(tensor: torch.Tensor) -> bool:
     """Equal steps, as in positions, leave nothing to move."""
-    if tensor.dim() != 1 or not _is_sorted_index(tensor) or tensor[0] < 0:
+    if tensor.dim() != 1 or not is_sorted_index(tensor) or tensor[0] < 0:
         return False
     return len(tensor.diff().unique()) > 1
 
 
 def _may_shuffle(name: str, tensor: torch.Tensor) -> bool:
-    return is_argument(name) and tensor.numel() > 1 and not _is_sorted_index(tensor)
+    return is_argument(name) and tensor.numel() > 1 and not is_sorted_index(tensor)
 
 
 def _with_valid_indices(tensor: torch.Tensor, moves: dict[int, int]) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.runner import GRADIENT
 from pytest_kernelpro.verify.tolerance import Error, Expected, Policy
 
 # Where the truth is this much smaller than the original's error, it is zero.
@@ -18,7 +19,7 @@ _NEAR_A_TIE = 1e-3
 
 
 def is_gradient(name: str) -> bool:
-    return name.startswith("the gradient of ")
+    return name.startswith(GRADIENT)
 
 
 def with_error(expected: Expected, *errors: Error) -> Expected:

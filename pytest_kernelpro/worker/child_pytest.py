@@ -1,6 +1,6 @@
 """Running some of the user's tests again, in a process that the plugin has started."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ class ChildPytest:
         tests: Sequence[str],
         arguments: Sequence[str] = (),
         options: Mapping[str, object] = {},
+        keeps: Collection[str] = (),
     ) -> None:
-        """`tests` are files or ids, from the root. They take the place of any in `addopts`."""
-        self._paths, self._overrides = [f"{root}/{each}" for each in tests], {**OVERRIDES, **options}
+        """`tests` are files or ids, from the root. It `keeps` these of the options that it would override."""
+        self._paths = [f"{root}/{each}" for each in tests]
+        self._overrides = {name: value for name, value in {**OVERRIDES, **options}.items() if name not in keeps}
         ini = ["-c", str(root / ini_file)] if ini_file else []
         pytest.main([*self._paths, f"--rootdir={root}", "-q", "--tb=line", "--no-header", *ini, *arguments], [self])
 

@@ -53,8 +53,12 @@ class Job:
     traces: bool = False
     # Of the host's memory. By default, most of what is free.
     memory_bytes: float | None = None
-    # To run in place of the one test: ids, of which one without parameters stands for all of them.
+    # To run in place of the one test: ids, of which one without parameters stands for all of them, or files.
     tests: tuple[str, ...] = ()
+    # Of those, the ones to leave out.
+    but: tuple[str, ...] = ()
+    # With this no test starts after so long, and the project's own -m and -k hold.
+    seconds: float | None = None
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
@@ -130,6 +134,8 @@ class Worker:
                 "tree": str(self.tree),
                 "test_id": job.test_id,
                 "tests": job.tests,
+                "but": job.but,
+                "seconds": job.seconds,
                 "ini_file": job.ini_file and str(job.ini_file),
                 "cwd": str(job.cwd),
                 "path": sys.path,
@@ -339,7 +345,11 @@ class Worker:
             round_trip_us,
             int(reply["peak_bytes"]),
             reply["trace"],
-            bool(reply["is_tracked"]),
+            bool(reply["tracked"]),
+            tuple(reply["tracked"]),
+            tuple(reply["channels_last"]),
+            dict(reply["survey"]),
+            dict(reply["state"]),
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

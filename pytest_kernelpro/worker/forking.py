@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.worker import __main__ as worker
-from pytest_kernelpro.worker import namespaces
+from pytest_kernelpro.worker import inductor_adapter, namespaces
 
 _log = logging.getLogger(__name__)
 _MOST_BYTES, _MOST_DESCRIPTORS = 1 << 20, 8
@@ -66,6 +66,7 @@ def _lead(request: dict[str, Any], reports: int, output: int, descriptors: list[
         os.setsid()
         worker.die_with_parent()
         _set_environment(request["environment"])
+        inductor_adapter.move_precompiled_headers()
         for stream in (1, 2):
             os.dup2(output, stream)
         os.close(output)

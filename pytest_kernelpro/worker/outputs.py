@@ -1,12 +1,16 @@
 """Taking a call's result apart into tensors and plain descriptions."""
 
+import logging
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from pytest_kernelpro.capture.tensors import extent, is_plain, leaves
+from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, same_bits
+from pytest_kernelpro.verify.runner import GRADIENT
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,20 +45,35 @@ def take_apart(result: Any) -> Outputs:
 
 def gradients(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
     """Of a random weighting of the outputs, which is the same in every process and data type."""
+    return backward(outputs, inputs, seed)[0]
+
+
+def backward(
+    outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], seed: int, *, odd: bool = False
+) -> tuple[dict[str, torch.Tensor], bool]:
+    """The gradients, and whether the pass overwrote one that it was given, which other branches of a model share."""
     attached = [tensor for tensor in outputs.values() if tensor.requires_grad]
     if not attached or not inputs:
-        return {}
-    weights = [
-        torch.randn(
-            t.shape, dtype=torch.bfloat16, device=t.device, generator=torch.Generator(t.device).manual_seed(seed + at)
-        ).to(t.dtype)
-        for at, t in enumerate(attached)
-    ]
+        return {}, False
+
+    def weighting() -> list[torch.Tensor]:
+        return [_weights(tensor, seed + at, odd=odd) for at, tensor in enumerate(attached)]
+
     try:
-        found = torch.autograd.grad(attached, list(inputs.values()), weights, materialize_grads=True)
-    except (RuntimeError, NotImplementedError):  # it has no backward; the judge sees whether the original has
-        return {}
-    return {f"the gradient of {name}": gradient for name, gradient in zip(inputs, found, strict=True)}
+        for keeps_graph in (True, False) if odd else (False,):
+            given = weighting()
+            found = torch.autograd.grad(attached, list(inputs.values()), given, keeps_graph, materialize_grads=True)
+    except Exception:  # it has no backward; the judge sees whether the original has
+        _log.debug("the backward pass raised", exc_info=True)
+        return {}, False
+    is_overwritten = not all(map(same_bits, given, weighting()))
+    return {GRADIENT + name: gradient for name, gradient in zip(inputs, found, strict=True)}, is_overwritten
+
+
+def _weights(result: torch.Tensor, seed: int, *, odd: bool) -> torch.Tensor:
+    shape, generator = result.shape[odd:], torch.Generator(result.device).manual_seed(seed)
+    drawn = torch.randn(shape, dtype=torch.bfloat16, device=result.device, generator=generator).to(result.dtype)
+    return drawn.expand(result.shape) if odd else drawn
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Inside a worker: making the calls that the judge asks for."""
 
+import dataclasses
 import functools
 import logging
 import threading
@@ -12,17 +13,19 @@ import torch
 
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_argument, tensors_in
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.tensors import same_bits, without_broadcast
+from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
 from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.worker import choices
 from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
-from pytest_kernelpro.worker.outputs import Outputs, gradients, overlap, take_apart
+from pytest_kernelpro.worker.outputs import Outputs, backward, overlap, take_apart
+from pytest_kernelpro.worker.survey import Survey
 from pytest_kernelpro.worker.trace import Tracing
 
 _log = logging.getLogger(__name__)
@@ -44,6 +47,23 @@ def _followed_by(run: Callable[[], Any], later: list[Callable[[], Any]]) -> Any:
     return result
 
 
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """A float's last digits depend on the order of operations."""
+    changed = {name: value for name, value in after.items() if repr(value) != repr(before.get(name))}
+    return {name: "changed" if type(value) is float else repr(value) for name, value in changed.items()}
+
+
+def _kinds_of(tensors: dict[str, torch.Tensor]) -> Message:
+    def is_channels_last(tensor: torch.Tensor) -> bool:
+        return (layout := channels_last_format(tensor)) is not None and tensor.is_contiguous(memory_format=layout)
+
+    return {
+        "not_contiguous": [name for name, tensor in tensors.items() if not tensor.is_contiguous()],
+        "channels_last": [name for name, tensor in tensors.items() if is_channels_last(tensor)],
+        "tracked": [name for name, tensor in tensors.items() if tensor.requires_grad],
+    }
+
+
 class Server:
     def __init__(
         self,
@@ -62,6 +82,7 @@ class Server:
         self._previous: list[torch.Tensor] = []
         self._busywork = torch.empty(torch.get_num_threads() << 16, dtype=torch.uint8, device="cpu")
         self._has_answered = False
+        self._survey = Survey(project)
         self._usual_bytes = 2 * size_in_bytes(call.inputs.values())
 
     def answer(self, message: Message) -> Message:
@@ -94,7 +115,8 @@ class Server:
         self._inputs.attach(message["arenas"][0])
         self._outputs.attach(message["arenas"][1])
         slots = {name: Slot.from_json(slot) for name, slot in message["slots"].items()}
-        inputs: Inputs = {name: self._inputs.tensor(slot) for name, slot in slots.items()} | message["scalars"]
+        inputs: Inputs = {name: self._inputs.tensor(slot) for name, slot in slots.items()}
+        inputs |= choices.decoded(message["scalars"])
         if request.function == "compiled" and "compiled" not in self._functions:
             self._functions["compiled"] = torch.compile(self._call.function)
         function = self._functions[request.function]
@@ -107,11 +129,8 @@ class Server:
             torch.cuda.manual_seed(request.seed)
         threads = set(threading.enumerate())
         with ExitStack() as stack:
-            args, kwargs = stack.enter_context(self._call.using(inputs))
-            if request.precise:
-                stack.enter_context(in_float64())
-            if request.tracked:
-                stack.enter_context(torch.enable_grad())
+            args, kwargs = self._set_up(stack, inputs, request)
+            differentiable, before = self._call.differentiable(inputs), self._call.plain_state(args, kwargs)
             if request.measure_memory:  # or shared pages that this process has yet to touch would count as the call's
                 for span in self._inputs.spans(slots):
                     span.max()
@@ -127,7 +146,8 @@ class Server:
                 later = [self._on_other_values(function, inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
                 run = functools.partial(_followed_by, run, later)
             self._deliver_late(slots, request)
-            with guards.mode if guards else ExitStack():
+            watching = self._survey.watching() if request.survey != "no" else ExitStack()
+            with guards.mode if guards else ExitStack(), watching:
                 result, elapsed_us = start_call(run, self._device, request.clock)
                 started = set(threading.enumerate()) - threads
                 outputs = take_apart(result)
@@ -136,9 +156,17 @@ class Server:
             if "needs" in reply:
                 return reply
             faults = self._faults(outputs, reply["outputs"], inputs, settle=guards is not None)
+            reply["state"] = _changes(before, self._call.plain_state(args, kwargs))
             if request.gradients:
+                written = {
+                    name: t for name, t in tensors_in(inputs).items() if t.grad_fn and name not in differentiable
+                }
                 with guards.mode if guards else ExitStack():
-                    found = gradients(outputs.tensors, self._call.differentiable(inputs), request.seed)
+                    found, is_overwritten = backward(
+                        outputs.tensors | written, differentiable, request.seed, odd=request.odd_backward
+                    )
+                if is_overwritten:
+                    faults["overwritten-gradient"] = "overwrites the gradient that its backward pass is given"
                 reply |= self._export(outputs.tensors | found) if found else {}
         if started:
             faults["thread"] = "returns while a thread that it started is still running"
@@ -148,9 +176,26 @@ class Server:
             faults["out-of-bounds"] = "writes past the end of a tensor that it allocated"
         if self._device.type == "cuda":
             torch.cuda.synchronize()
-        strided = [name for name, tensor in outputs.tensors.items() if not tensor.is_contiguous()]
-        reply["is_tracked"] = any(tensor.requires_grad for tensor in outputs.tensors.values())
-        return reply | {"structure": outputs.structure, "not_contiguous": strided, "faults": faults, "trace": trace}
+        reply |= _kinds_of(outputs.tensors) | {"survey": self._surveyed(request)}
+        return reply | {"structure": outputs.structure, "faults": faults, "trace": trace}
+
+    def _set_up(self, stack: ExitStack, inputs: Inputs, request: Request) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if request.tracked:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+        arguments = stack.enter_context(self._call.using(inputs))
+        stack.enter_context(choices.applied(self._call, inputs))
+        if request.precise:
+            stack.enter_context(in_float64())
+        elif request.autocast:
+            stack.enter_context(torch.autocast(self._device.type))
+        return arguments
+
+    def _surveyed(self, request: Request) -> Message:
+        if request.survey == "no":
+            return {}
+        listed = choices.listed(self._call, self._survey.names) if request.survey == "choices" else []
+        return {"lines": self._survey.lines, "choices": list(map(dataclasses.asdict, listed))}
 
     def _seeds(self) -> set[int]:
         return {torch.initial_seed(), *([torch.cuda.initial_seed()] if self._device.type == "cuda" else [])}

@@ -4,6 +4,7 @@ import linecache
 import os
 import random
 import sys
+import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER, without_parameters
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.verify.judge import is_large
-from pytest_kernelpro.worker import loop, outputs, server
+from pytest_kernelpro.worker import construction, loop, outputs, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
@@ -28,6 +29,9 @@ from pytest_kernelpro.worker.global_state import GlobalState
 from pytest_kernelpro.worker.stops import Stops, describe_call, export_inputs
 from pytest_kernelpro.worker.trace import Tracing
 from pytest_kernelpro.worker.tree import Redirect
+
+# The outcome of a test that a job had no time for.
+OUT_OF_TIME = "it was not run"
 
 
 class _Served(BaseException):
@@ -97,7 +101,8 @@ class _Test(ChildPytest, triton_adapter.Listener):
         ini_file = job["ini_file"] and Redirect(Path(job["root"]), self.tree).moved(job["ini_file"])
         # By file, since pytest refuses an id that no longer exists.
         wanted = list(dict.fromkeys(test.partition("::")[0] for test in job["tests"])) or [job["test_id"]]
-        self.run_pytest(self.tree, ini_file, wanted, ["-s"], TO_THE_END if self._tests else {})
+        keeps = ("markexpr", "keyword") if job["seconds"] else ()
+        self.run_pytest(self.tree, ini_file, wanted, ["-s"], TO_THE_END if self._tests else {}, keeps)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if self._job["subject"]:
@@ -111,11 +116,24 @@ class _Test(ChildPytest, triton_adapter.Listener):
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         """Whatever other plugins would leave out or shuffle, every worker runs the same tests in the same order."""
-        chosen = [item for item in items if {item.nodeid, without_parameters(item.nodeid)} & self._tests]
+        chosen = [item for item in items if self._is_chosen(item.nodeid)]
         outcome = yield
         if self._tests:
-            items[:] = chosen
+            selected = set(items) if self._job["seconds"] else set(chosen)
+            items[:] = [item for item in chosen if item in selected]
+        self._began = time.monotonic()
         return outcome
+
+    def _is_chosen(self, test_id: str) -> bool:
+        names = {test_id, without_parameters(test_id), test_id.partition("::")[0]}
+        return not names.isdisjoint(self._tests) and names.isdisjoint(self._job["but"])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        if self._job["seconds"] and time.monotonic() - self._began > self._job["seconds"]:
+            self.outcomes[item.nodeid] = OUT_OF_TIME
+            return True
+        return None
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         markers = reversed(list(item.iter_markers("kernelpro")))
@@ -123,6 +141,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
             name: value for marker in markers for name, value in marker.kwargs.items() if value is not None
         }
         self._stops.start_test(item.nodeid)
+        construction.note_arguments(bool(self._job["subject"]))
         # So that whatever the test draws besides its tensors is the same in every worker.
         random.seed(0)
         torch.manual_seed(0)
@@ -169,6 +188,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
     def _serve(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Returns only if the judge has the test go on to a later call."""
         triton_adapter.state.listener = triton_adapter.Listener()
+        construction.note_arguments(False)
         call = Call(function, args, kwargs, Project(self.tree))
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)

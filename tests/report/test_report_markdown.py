@@ -34,7 +34,7 @@ def test_the_body_gives_the_whole_case():
         "against the original in fp64",
         "unaligned addresses",
         "24.0 MiB; the original's is 56.0 MiB",
-        "the one-line torch.compile patch",
+        "the torch.compile patch",
         "pytest --kernelpro",
     ):
         assert fact in body

@@ -1,0 +1,83 @@
+"""What a patch costs beside its gain: its first call, its speed on small inputs, and traits that the gate guards."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture.call import shapes_in_words
+from pytest_kernelpro.errors import WorkerError, Wrong
+from pytest_kernelpro.measure import paired
+from pytest_kernelpro.model import Finding, JudgedCall
+from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.report.claims import interval
+from pytest_kernelpro.verify.probes.shapes import batches
+from pytest_kernelpro.verify.race import Arm, race
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.worker.client import Worker
+
+_ROUNDS, _SECONDS = 48, 0.3
+_COMPILES = re.compile(r"\btorch\.compile\b")
+
+
+def added_text(diff: str) -> str:
+    return "\n".join(re.findall(r"^\+(?!\+\+ )(.*)", diff, re.MULTILINE))
+
+
+def compiles(diff: str) -> bool:
+    return bool(_COMPILES.search(added_text(diff)))
+
+
+def first_call_seconds(harness: Harness, candidate: Worker) -> float:
+    """Raises the worker's error."""
+    candidate.wait_until_ready()
+    began = device_lock.clock()
+    try:
+        candidate.run(harness.hidden.base, Request())
+    except WorkerError as error:
+        raise type(error)(f"{error}, on the test's own inputs") from None
+    return round(device_lock.clock() - began, 1)
+
+
+def _one_token(hidden: HiddenInputs) -> Iterator[dict[str, tuple[int, ...]]]:
+    """As in decoding. Where the rows are pixels or keys, a batch of one has to do."""
+    for names in batches(hidden):
+        if any(len(hidden.shapes[name]) == 3 for name in names):
+            yield hidden.shapes | {n: (1, 1, *s[2:]) if len(s := hidden.shapes[n]) == 3 else (1, *s[1:]) for n in names}
+        yield hidden.shapes | {name: (1, *hidden.shapes[name][1:]) for name in names}
+
+
+def on_small_inputs(harness: Harness, original: Worker, candidate: Worker) -> JudgedCall | None:
+    """On the wall clock, since there the host's time is the call's."""
+    for shapes in _one_token(harness.hidden) if not harness.record.is_launch else ():
+        if shapes == harness.hidden.shapes:
+            return None
+        inputs, arms = harness.hidden.resized(shapes), {"original": Arm(original), "candidate": Arm(candidate)}
+        try:
+            for worker in (original, candidate):
+                worker.run(inputs, Request())
+            with device_lock.exclusive(harness.record.device):
+                times = race(arms, lambda: inputs, _ROUNDS, _SECONDS)  # noqa: B023
+        except WorkerError:
+            continue
+        comparison = paired.compare(*(times.samples[name]["wall"] for name in arms))
+        return JudgedCall(harness.job.test_id, shapes_in_words(inputs), comparison)
+    return None
+
+
+def given_up(regressions: Mapping[str, Sequence[Finding]], calls: Sequence[JudgedCall]) -> Iterator[str]:
+    """What the gate would block if the patch were made by hand. Raises Wrong unless a timing outweighs it."""
+    said = set()
+    for test, findings in regressions.items():
+        timed = [call.comparison for call in calls if call.test == test]
+        for finding in findings:
+            what = f"{finding.code} {finding.name}: {finding.message}"
+            if not timed:
+                raise Wrong(f"the gate blocks it in {test}, where it was not timed: {what}")
+            if finding.code not in said:
+                said.add(finding.code)
+                speed = interval(min(timed, key=lambda each: each.speedup))
+                yield (
+                    f"The gate would block this change, and the patch updates the baseline to accept it. {what}. "
+                    f"It is offered all the same because, in {test}, it was measured at {speed} of the original's speed"
+                )

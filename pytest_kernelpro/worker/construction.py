@@ -1,0 +1,89 @@
+"""Inside a worker: noting how the test builds its modules, and building one again with other arguments."""
+
+import copy
+import inspect
+import sys
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+# By module's id, the arguments that its class was called with, by name.
+_arguments: dict[int, dict[str, Any]] = {}
+_plain_init = nn.Module.__init__
+
+
+def _noting_init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+    _plain_init(self, *args, **kwargs)
+    if torch.compiler.is_compiling():
+        return
+    frame, outermost = sys._getframe(1), None
+    while frame.f_code.co_name == "__init__" and frame.f_back:
+        given = inspect.getargvalues(frame)
+        if not given.args or given.locals.get(given.args[0]) is not self:
+            break
+        frame, outermost = frame.f_back, given
+    if outermost and not (outermost.varargs and outermost.locals[outermost.varargs]):
+        named = {name: outermost.locals[name] for name in outermost.args[1:] if name in outermost.locals}
+        _arguments[id(self)] = named | (outermost.locals[outermost.keywords] if outermost.keywords else {})
+        weakref.finalize(self, _arguments.pop, id(self), None)
+
+
+def note_arguments(is_on: bool) -> None:
+    """Off while the kernel is called, which may build modules too and must not be slowed."""
+    global _plain_init
+    if is_on and nn.Module.__init__ is not _noting_init:
+        _plain_init = nn.Module.__init__
+        nn.Module.__init__ = _noting_init  # type: ignore[method-assign]
+    elif not is_on and nn.Module.__init__ is _noting_init:
+        nn.Module.__init__ = _plain_init  # type: ignore[method-assign]
+
+
+def arguments_of(module: object) -> dict[str, Any]:
+    return _arguments.get(id(module), {})
+
+
+def _changed(arguments: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`config.eps` is a field of the argument `config`."""
+    arguments = dict(arguments)
+    for path, value in changes.items():
+        name, _, field = path.partition(".")
+        if field:
+            arguments[name] = copy.copy(arguments[name])
+            object.__setattr__(arguments[name], field, value)
+        else:
+            arguments[name] = value
+    return arguments
+
+
+def _same_in_every_worker(name: str, like: torch.Tensor) -> torch.Tensor:
+    """A patch may change the order in which a constructor draws. In bfloat16 first, so that any type holds them."""
+    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
+    drawn = torch.randn(like.shape, generator=generator, device=like.device, dtype=torch.float32)
+    return drawn.mul_(like.shape[-1] ** -0.5 if like.dim() > 1 else 0.5).bfloat16().to(like.dtype)
+
+
+@contextmanager
+def rebuilt(module: nn.Module, changes: Mapping[str, Any], like: torch.Tensor) -> Iterator[None]:
+    """Meanwhile the module, wherever it is referred to, is a new one. It keeps the parameters that still fit."""
+    old = dict(module.named_parameters())
+    with torch.random.fork_rng(devices=[like.device] if like.is_cuda else []), torch.device(like.device):
+        torch.manual_seed(0)
+        new = type(module)(**_changed(arguments_of(module), changes))
+    like = next((each for each in old.values() if each.is_floating_point()), like)
+    new.to(like.device, like.dtype).train(module.training)
+    for name, parameter in new.named_parameters():
+        if name in old and old[name].shape == parameter.shape:
+            parameter.data = old[name].detach()
+        elif parameter.is_floating_point():
+            parameter.data = _same_in_every_worker(name, parameter)
+        parameter.requires_grad_(old.get(name, like).requires_grad and parameter.is_floating_point())
+    state, module.__dict__ = module.__dict__, new.__dict__
+    try:
+        yield
+    finally:
+        module.__dict__ = state
