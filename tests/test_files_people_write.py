@@ -211,6 +211,7 @@ def test_an_update_keeps_a_baselines_line_ends_and_leaves_a_bad_or_huge_one_alon
     [
         ('"format": 1', '"format": 3', "format 3 is newer.*Upgrade"),
         ('"store_bits": 128', '"store_bits": 128, "store_bits": 32', "'store_bits' occurs twice"),
+        ('"sm_90": {', '"SM_90": {}, "sm_90": {', "'sm_90' occurs twice"),
         ('"load_bits": 128', '"load_bits": "128"', "load_bits': expected a whole number.*--kernelpro-update"),
         ('"load_bits"', '"lode_bits"', "unknown trait 'lode_bits'"),
         ('"sm_90"', '"hopper"', "expected an architecture"),

@@ -22,23 +22,15 @@ _TRAITS = frozenset(
 
 
 def parse(top: dict[str, Any]) -> Baseline:
-    _refuse_repeats(top)
-    return {
-        test: {
-            (arch := stored.architecture(name, f"{test} > {name}")): _entry(entry, arch, f"{test} > {arch}")
-            for name, entry in typed(entries, dict, test).items()
-        }
-        for test, entries in typed(top.get("tests"), dict, "tests").items()
-    }
+    stored.refuse_repeats(top)
+    return {test: _entries(entries, test) for test, entries in typed(top.get("tests"), dict, "tests").items()}
 
 
-def _refuse_repeats(value: Any) -> None:
-    """As a merge that keeps both sides leaves them."""
-    for key, item in getattr(value, "pairs", ()):
-        if item != value[key]:
-            raise ValueError(f"'{key}' occurs twice, with different values")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _refuse_repeats(item)
+def _entries(data: Any, test: str) -> dict[str, Entry]:
+    spelt = typed(data, dict, test).items()
+    by_arch = stored.Members([(stored.architecture(name, f"{test} > {name}"), entry) for name, entry in spelt])
+    stored.refuse_repeats(by_arch)
+    return {arch: _entry(entry, arch, f"{test} > {arch}") for arch, entry in by_arch.items()}
 
 
 def _traits(data: Any, defaults: Mapping[str, Value], place: str) -> dict[str, Value]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_kernelpro.gate.entry import digest
-from pytest_kernelpro.gate.stored_values import typed
+from pytest_kernelpro.gate.stored_values import Members, refuse_repeats, typed
 
 Record = list[Any] | dict[str, Any]
 _ID_LENGTH = 5
@@ -52,13 +52,16 @@ class Section:
             if not (match := re.fullmatch(r"(\w+)(?: (\d{1,6})/(\d{1,6}))?", label)):
                 raise ValueError(f"at '{name}': expected an id, not '{label[:40]}'")
             versions = found.setdefault(match[1], {}).setdefault((int(match[2] or 1), int(match[3] or 1)), [])
+            refuse_repeats(part)  # a merge repeats whole lines, and never a key within one
             if typed(part, kind, f"{name} > {label}") not in versions:
                 versions.append(part)
         section = cls()
         for key, parts in found.items():
             places = [(number, len(parts)) for number in range(1, len(parts) + 1)]
             if all(len(parts.get(place, ())) == 1 for place in places):
-                section._records[key] = kind(item for place in places for item in _items(parts[place][0]))
+                items = [item for place in places for item in _items(parts[place][0])]
+                refuse_repeats(Members(items) if kind is dict else items)
+                section._records[key] = kind(items)
         return section
 
 

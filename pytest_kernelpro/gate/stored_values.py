@@ -18,6 +18,15 @@ class Members(dict[str, Any]):
         self.pairs = pairs
 
 
+def refuse_repeats(value: Any) -> None:
+    """As a merge that keeps both sides leaves them."""
+    for key, item in getattr(value, "pairs", ()):
+        if item != value[key]:
+            raise ValueError(f"'{key}' occurs twice, with different values")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        refuse_repeats(item)
+
+
 def typed(value: Any, kind: type, place: str) -> Any:
     if (dict if isinstance(value, dict) else type(value)) is not kind:
         raise ValueError(f"at '{place}': expected {_WORDS.get(kind, 'a number')}, not {json.dumps(value)[:40]}")
