@@ -33,7 +33,8 @@ class SmallValues:
         error = (_sample(own) - truth).nan_to_num(0.0, 0.0, 0.0)
         group = (truth.abs().log2() / _OCTAVES + _GROUPS / 2).nan_to_num(0.0, 0.0, 0.0).clamp(0, _GROUPS - 1).long()
         counts = group.bincount(minlength=_GROUPS).clamp(min=1)
-        typical = (group.bincount(error.square(), _GROUPS) / counts).sqrt()
+        # On a GPU a weighted bincount raises in a suite that asks for deterministic algorithms.
+        typical = (error.new_zeros(_GROUPS).index_add_(0, group, error.square()) / counts).sqrt()
         share = max(_SHARE, _ROUNDINGS * max(kind.eps, PRECISION_EPS.get(expected.policy.precision or "", 0.0)))
         limit = share * truth.abs() + _TIMES_THE_ORIGINALS * typical[group]
         # Zeros, and values near underflow, have no digits to lose.
