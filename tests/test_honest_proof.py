@@ -58,6 +58,18 @@ def test_a_pull_request_states_costs_assumptions_and_gaps(project):
     assert "need a gradient" not in body and "another rank" not in body and "an empty batch" in body
 
 
+def test_a_call_on_which_the_original_writes_out_of_bounds_is_not_held_against_the_patch(project):
+    overrun = "    if a.dim() != 2:\n        ctypes.memset(a.data_ptr() + a.nbytes, 0, 4)\n"
+    project.copy("candidates/product").edit("kernel.py", "    return", f"{overrun}    return")
+    project.write("kernel.py", "import ctypes\n" + project.read("kernel.py"))
+    unchanged = project.read("kernel.py").rpartition("    return")[0]
+
+    run = project.judge("kernel.py", f"{unchanged}    return a @ b\n")
+
+    dropped = run.test["searches"][0]["win"]["verification"]["inputs_dropped"]
+    assert "writes outside an input" in dropped["a higher rank"]
+
+
 def test_tests_are_found_through_packages_conftests_and_built_files():
     texts = {
         "lib/ops/norm.py": b"import torch",

@@ -63,7 +63,7 @@ class Prober:
         """Raises Unusable."""
         try:
             # Poison slows each operator, and PyTorch's own need none until a difference has to be explained.
-            poison = POISONS[0] if self.is_opaque else None
+            poison = POISONS[0] if self.is_opaque else request.poison
             run = self._oracle.original.run(inputs, dataclasses.replace(request, seed=self._seed, poison=poison))
         except WorkerError as error:
             raise (Unusable if isinstance(error, KernelRaised) else _Crashed)(f"the original {error}") from None
@@ -150,6 +150,8 @@ class Prober:
             if self._oracle.ignores_surplus(answer, *probe.shortened):
                 raise Unusable("the sizes do not match, and the original merely ignores the surplus")
         if difference and _is_fatal(probe, difference):
+            # Only this call may have led the original into compiled code, which writes out of bounds just the same.
+            self.run_original(question.inputs, question.request)
             raise Wrong(f"{difference.text}, on {probe.name}")
         if shows_nothing:
             raise _NoEffect
