@@ -321,6 +321,8 @@ class Optimiser:
         self._environment.say(f"{self._record.name}: verifying #{node.id}")
         is_vetoed = self._verify(harness, node, may_tie=may_tie)
         journal.amend(node)
+        if not self._win:
+            self._notes.append(f"the verifier turned down #{node.id}: {node.evaluation.reason}")
         narrower = next(filter(None, (tuner.narrowed(node.proposal) for tuner in self._tuners if is_vetoed)), None)
         if narrower and not any(other.proposal.diff == narrower.diff for other in self._tree.nodes):
             journal.add(child := self._tree.add(node, narrower, screened, self._tree.nodes[-1].at_s))

@@ -20,6 +20,8 @@ from pytest_kernelpro.verify.variants import HiddenInputs, Kind
 Source = Literal["reference", "kernel"]
 # With fewer values than this, one call says little about the original's typical error.
 _FEW_VALUES, _EXTRA_DRAWS = 256, 5
+# Code whose results in two types lie further apart than this computes something else in one of them.
+_MOST_ROUNDINGS = 4
 
 
 class Unusable(KernelProError):
@@ -49,6 +51,10 @@ class Answer:
 def results(run: Run, inputs: Inputs, may_change: frozenset[str]) -> dict[str, torch.Tensor]:
     after = inputs | run.changed
     return run.outputs | {f"{name} after the call": after[name] for name in sorted(may_change)}
+
+
+def _is_16_bit(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
 
 
 def same_results(first: Run, second: Run) -> bool:
@@ -105,13 +111,34 @@ class Oracle:
         trimmed = {name: t.narrow(dim, 0, new) if name in cut else t for name, t in whole.changed.items()}
         return same_results(dataclasses.replace(whole, changed=trimmed), part)
 
+    def by_fp32(self, answer: Answer) -> dict[str, Expected]:
+        """For compiled code with 16-bit results, calibrated on the same code in fp32. Empty if that is no truth.
+
+        A sum that such code keeps in the narrow type moves by several roundings with the mere order of its terms.
+        """
+        narrow = {name: t for name, t in tensors_in(answer.inputs).items() if _is_16_bit(t.dtype)}
+        if not self.is_opaque or not narrow:
+            return {}
+        wide = {name: t.detach().float().requires_grad_(t.requires_grad) for name, t in narrow.items()}
+        try:
+            run = self.original.run(answer.inputs | wide, answer.request)
+            self._refuse_if_faulty(run)
+        except (WorkerError, Unusable):
+            return {}
+        found = {}
+        for name, truth in results(run, answer.inputs | wide, answer.may_change).items():
+            own = answer.expected.get(name)
+            if own and _is_16_bit(own.dtype) and truth.dtype == torch.float32 and truth.shape == own.truth.shape:
+                expected = tolerance.calibrated(own.truth, truth, self.policy)
+                if expected.original_error.rms <= _MOST_ROUNDINGS * torch.finfo(own.dtype).eps * expected.scale.rms:
+                    found[name] = expected
+        return found
+
     def _answer(self, inputs: Inputs, request: Request, kind: Kind) -> Answer:
         run = self.original.run(
             inputs, dataclasses.replace(request, survey="no" if request.poison is None else "lines")
         )
-        if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
-            self.original.discard_process()
-            raise Unusable(f"the original {fault}")
+        self._refuse_if_faulty(run)
         may_change = self.changed_by_original | frozenset(run.changed)
         own = results(run, inputs, may_change)
         repeats_exactly = self._repeats_exactly(run, inputs, request, may_change)
@@ -141,6 +168,11 @@ class Oracle:
         small = {name: each for name in forward if (each := SmallValues.of(expected[name], own[name]))}
         return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly, small)
 
+    def _refuse_if_faulty(self, run: Run) -> None:
+        if fault := run.faults.get("out-of-bounds") or run.faults.get("unreadable-output"):
+            self.original.discard_process()
+            raise Unusable(f"the original {fault}")
+
     def _follows_the_seed(self, run: Run, inputs: Inputs, request: Request) -> bool:
         """Without the gradients, whose weighting follows the seed whatever the kernel does."""
         other = self.original.run(inputs, dataclasses.replace(request, seed=request.seed + 1, gradients=False))
@@ -150,6 +182,7 @@ class Oracle:
     def _repeats_exactly(self, run: Run, inputs: Inputs, request: Request, may_change: frozenset[str]) -> bool:
         """Atomics may move the last bits. More than that comes from the poison."""
         again = self.original.run(inputs, dataclasses.replace(request, poison=POISONS[1]))
+        self._refuse_if_faulty(again)  # an index that is read from beyond its tensor is the poison itself
         if same_results(run, again):
             return True
         second = results(again, inputs, may_change)

@@ -3,6 +3,7 @@
 Most are within rounding of it. Only the others cost a calibration against fp64.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -151,7 +152,7 @@ class Comparer:
         oracle = self._oracle.for_a_probe(self._hidden, self._policy(probe))
         is_extreme = probe.is_extreme or (probe.dtype is not None and probe.dtype.itemsize == 2)
         answer = oracle.answer(question.inputs, question.request, kind="extreme" if is_extreme else "plain")
-        spread = None
+        spread, by_fp32 = None, functools.cache(functools.partial(oracle.by_fp32, answer))
         for name, result in got.items():
             if name not in answer.expected:
                 continue
@@ -163,7 +164,8 @@ class Comparer:
                     spread = Difference(f"{name} has NaN in more places than the original's", is_harmless=True)
                 result = torch.where(wanted.isfinite() & result.isfinite(), result, expected.truth.to(result.dtype))
             small = answer.small_values.get(name)
-            if problem := expected.mismatch(result) or (small and small.mismatch(result)):
+            problem = expected.mismatch(result) or (small and small.mismatch(result))
+            if problem and (name not in by_fp32() or by_fp32()[name].mismatch(result)):
                 return Difference(f"{name} {problem}")
         return spread
 
