@@ -6,7 +6,6 @@ from pytest_kernelpro.model import Value
 from pytest_kernelpro.target import Target
 
 # Traits are what the baseline stores: kinds of instruction, never counts. It leaves out those at these values.
-# An older baseline reads as the default of a trait that was added later, so no rule may block on `was` at that default.
 SASS_TRAITS: dict[str, Value] = {
     "tensor_cores": "none",
     "mma_sites": 0,

@@ -31,7 +31,8 @@ ELSEWHERE = """
 
 @pytest.fixture
 def shapes(project):
-    return project.copy("shapes")
+    # The loop also takes a batch of `b`, which the candidates below do not.
+    return project.copy("shapes").configure("assume = ['same-rank']")
 
 
 def judge(project, code, *flags):

@@ -35,8 +35,10 @@ class SmallValues:
         counts = group.bincount(minlength=_GROUPS).clamp(min=1)
         # On a GPU a weighted bincount raises in a suite that asks for deterministic algorithms.
         typical = (error.new_zeros(_GROUPS).index_add_(0, group, error.square()) / counts).sqrt()
-        share = max(_SHARE, _ROUNDINGS * max(kind.eps, PRECISION_EPS.get(expected.policy.precision or "", 0.0)))
-        limit = share * truth.abs() + _TIMES_THE_ORIGINALS * typical[group]
+        allowed = PRECISION_EPS.get(expected.policy.precision or "", 0.0)
+        limit = max(_SHARE, _ROUNDINGS * max(kind.eps, allowed)) * truth.abs() + _TIMES_THE_ORIGINALS * typical[group]
+        if allowed > kind.eps:  # terms that may be rounded further leave their error in a sum that cancels
+            limit += 2 * allowed * expected.scale.rms
         # Zeros, and values near underflow, have no digits to lose.
         return cls(truth, limit.masked_fill(truth.abs() < max(_LEAST, kind.tiny), torch.inf))
 
