@@ -199,7 +199,7 @@ def test_lower_precision_is_accepted_with_consent_and_the_patch_moves_the_baseli
     project.edit("test_kernel.py", "optimize=True", "optimize=True, precision='bf16'")
     project.run("--kernelpro-update", "--kernelpro-budget=0")
 
-    outcome = project.judge("kernel.py", GOOD.replace("a @ b", "a @ b.bfloat16().float()"))
+    outcome = project.judge("kernel.py", GOOD.replace("a @ b", "a @ b.bfloat16().to(b.dtype)"))
 
     assert "bf16 allowed" in outcome.test["searches"][0]["win"]["verification"]["tolerance"], outcome.output
     assert project.command("git", "apply", *project.patches).returncode == 0
