@@ -43,5 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except ConfigError as error:
-        print(f"kernelpro: {error}", file=sys.stderr)
+        from pytest_kernelpro.publish.actions import for_this_log
+
+        print(for_this_log(f"kernelpro: {error}"), file=sys.stderr)
         return USAGE_ERROR

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_kernelpro.keys import SIGNS_VARIABLE, WORKER_VARIABLE
+from pytest_kernelpro.own_work import off_the_clock
 
 if TYPE_CHECKING:  # a cluster's node starts processes, and has no use for PyTorch itself
     import torch
@@ -114,7 +115,8 @@ class _Holder:
                 _log.debug("going on with %s unlocked", device, exc_info=True)
                 self.failures[device] = error
                 return
-        self.locks[device].take(mode)
+        with off_the_clock():
+            self.locks[device].take(mode)
         self.held, self.held_since = (device, mode), time.monotonic()
         self.waited_s += self.held_since - began
 

@@ -65,6 +65,15 @@ class CallLaunches:
 
 
 @dataclass(frozen=True)
+class Compared:
+    """The traits that a regression was found between."""
+
+    arch: str
+    was: dict[str, Value]
+    now: dict[str, Value]
+
+
+@dataclass(frozen=True)
 class Finding:
     code: str
     name: str
@@ -82,6 +91,7 @@ class Finding:
     # Shares, from 0 to 1, of the call's time and of the launch's energy that the fix should save.
     winnable_time: float | None = None
     winnable_energy: float | None = None
+    compared: Compared | None = field(default=None, compare=False)
 
     @property
     def blocks(self) -> bool:
@@ -315,3 +325,12 @@ class TestResult:
     searches: tuple[Search, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     not_evaluated: tuple[Unevaluated, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunEnding:
+    """Of pytest's whole run."""
+
+    exit_status: int
+    # What went wrong outside the tests' results. With any, the run is not called clean.
+    problems: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +17,15 @@ from pytest_kernelpro.errors import PatchError
 MAX_DIFF_BYTES = 4 << 20
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _MNEMONIC = re.compile(r'diff --git "?[ciow]/.* "?([ciow]/)')
+_NEXT_COMMIT = re.compile(r"(From|commit) [0-9a-f]{40}")
+# What git says in a file's header alone, so that no hunk would show it.
+_NOT_A_CHANGE = {
+    "rename from ": "renames a file",
+    "copy from ": "copies a file",
+    "deleted file mode ": "deletes a file",
+    "GIT binary patch": "changes a binary file",
+    "Binary files ": "changes a binary file",
+}
 _NO_NEWLINE = "\\ No newline at end of file\n"
 _MAIL_SIGNATURE = "--"
 _BOM = "\ufeff"
@@ -38,9 +47,18 @@ class _Hunk:
 
 
 @dataclass
-class _Change:
-    adds_file: bool
+class Change:
+    """One file's part of a diff. Its names are as written, less git's prefixes; `old` is empty if it adds the file."""
+
+    old: str
+    new: str
     hunks: list[_Hunk] = field(default_factory=list)
+    # Its lines, from the two that name the file to the end of its last hunk.
+    text: str = ""
+
+
+def is_baseline(path: str) -> bool:
+    return PurePosixPath(path.strip()).parent.name == "__kernelpro__"
 
 
 def read_source(path: Path) -> str:
@@ -86,7 +104,7 @@ def with_line_ends_of(original: str, text: str) -> str:
 def make_diff(root: Path, files: Mapping[str, str]) -> str:
     """A diff from the files under `root` to these texts, which `git apply` takes when run in `root`."""
     lines: list[str] = []
-    for name, text in sorted(files.items()):
+    for name, text in sorted(files.items(), key=lambda item: (is_baseline(item[0]), item[0])):
         end = "\t" if " " in name else ""
         is_new = not os.path.lexists(root / name)
         before, old_name = ([], _NO_FILE) if is_new else (split_lines(read_source(root / name)), f"a/{name}{end}")
@@ -97,29 +115,52 @@ def make_diff(root: Path, files: Mapping[str, str]) -> str:
 
 def apply_diff(root: Path, diff: str, texts: Mapping[str, str] | None = None) -> dict[str, str]:
     """The new text of each file that the diff changes or adds. `texts` stand in for files; nothing is written."""
-    files, texts = {}, texts or {}
-    for name, change in _parse(diff).items():
-        if change.adds_file:
-            if os.path.lexists(root / name):
+    return apply_changes(root, _named(diff), texts)
+
+
+def apply_changes(
+    root: Path, changes: Iterable[tuple[str, Change]], texts: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Each change comes after its file's name. They apply in turn, as the commits of a series do."""
+    files: dict[str, str] = {}
+    texts = texts or {}
+    for name, change in changes:
+        if not change.old:
+            if name in files or os.path.lexists(root / name):
                 raise PatchError(f"the diff adds {name}, which exists already")
             before = ""
-        elif name in texts:
-            before = texts[name]
+        elif name in files or name in texts:
+            before = files[name] if name in files else texts[name]
         elif os.path.isfile(root / name):  # noqa: PTH113  Path.is_file raises for an overlong name
             before = read_source(root / name)
         else:
             raise PatchError(f"the diff changes {name}, which is not a file in {root}, where its paths must start")
-        files[name] = _apply_hunks(name, before, change.hunks)
+        try:
+            files[name] = _apply_hunks(name, before, change.hunks)
+        except PatchError:
+            if _is_applied(before, change.hunks):
+                raise PatchError(f"{name} has the diff's change already; undo it there first") from None
+            raise
     return files
 
 
 def changed_paths(diff: str) -> list[str]:
     """With those that it adds."""
-    return list(_parse(diff))
+    return list(dict.fromkeys(name for name, _ in _named(diff)))
 
 
 def added_paths(diff: str) -> list[str]:
-    return [name for name, change in _parse(diff).items() if change.adds_file]
+    return [name for name, change in _named(diff) if not change.old]
+
+
+def code_and_baselines(diff: str) -> tuple[str, str]:
+    """For showing a patch. One that cannot be read counts as code."""
+    try:
+        changes = changes_in(diff)
+    except PatchError:
+        return diff, ""
+    baselines = "".join(change.text for change in changes if is_baseline(change.new))
+    return "".join(change.text for change in changes if not is_baseline(change.new)) if baselines else diff, baselines
 
 
 def check_paths(root: Path, names: Collection[str], sources: Collection[str]) -> None:
@@ -161,52 +202,64 @@ def _path_of(header: str) -> str:
     name = header[4:].split("\t")[0].rstrip("\r\n ")
     if name.startswith('"') and name.endswith('"'):  # git quotes names outside ASCII, with octal escapes
         name = re.sub(r'(?:\\[0-3][0-7]{2})+|\\(["\\])', lambda match: match[1] or _unescape_octal(match), name[1:-1])
-    if name == _NO_FILE:
-        return name
-    path = PurePosixPath(re.sub(r"^[ab]/", "", name))
-    if path.is_absolute() or ".." in path.parts or "\0" in name:
-        raise PatchError(f"the diff names {name}, which is outside the project")
-    return str(path)
+    if "\0" in name:
+        raise PatchError(f"the diff names {name!r}, which no file is called")
+    return re.sub(r"^[ab]/", "", name)
 
 
-def _changed_path(old: str, new: str, prefixes: set[str]) -> str:
+def _change_of(old: str, new: str, prefixes: set[str]) -> Change:
     """With diff.mnemonicPrefix git writes c/, i/, o/ and w/ in place of a/ and b/. `prefixes` are those seen."""
     if new == _NO_FILE:
         raise PatchError(f"the diff deletes {old}; a candidate may only change and add files")
     if old == _NO_FILE:
-        return new[2:] if new[:2] in prefixes else new
+        return Change("", new[2:] if new[:2] in prefixes else new)
     is_mnemonic = old != new and old[1:] == new[1:] and all(re.match("[ciow]/", name) for name in (old, new))
-    return new[2:] if is_mnemonic else new
+    return Change(old[2:], new[2:]) if is_mnemonic else Change(old or new, new)
+
+
+def _named(diff: str) -> Iterator[tuple[str, Change]]:
+    for change in changes_in(diff):
+        for name in (change.old, change.new):
+            if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                raise PatchError(f"the diff names {name}, which is outside the project or not from its root")
+        yield str(PurePosixPath(change.new)), change
 
 
 def _unescape_octal(match: re.Match[str]) -> str:
     return bytes(int(digits, 8) for digits in match[0].split("\\")[1:]).decode(errors="surrogateescape")
 
 
-def _parse(diff: str) -> dict[str, _Change]:
+def changes_in(diff: str) -> list[Change]:
     if len(diff) > MAX_DIFF_BYTES:
         raise PatchError(f"the diff is larger than {MAX_DIFF_BYTES >> 20} MiB")
     lines = split_lines(without_mark(diff))
     prefixes = {found[1] for line in lines if (found := _MNEMONIC.match(line))}
-    files: dict[str, _Change] = {}
-    hunks: list[_Hunk] | None = None
-    index = 0
+    changes: list[Change] = []
+    change: Change | None = None
+    index, in_header = 0, False
     while index < len(lines):
-        line = lines[index]
+        first, line = index, lines[index]
         index += 1
-        if _starts_a_file(lines, index - 1):
-            old, new = _path_of(line), _path_of(lines[index])
-            hunks = files.setdefault(_changed_path(old, new, prefixes), _Change(adds_file=old == _NO_FILE)).hunks
-            index += 1
-        elif line.startswith("@@") and hunks is not None:
+        if _starts_a_file(lines, first):
+            changes.append(change := _change_of(_path_of(line), _path_of(lines[index]), prefixes))
+            change.text, index, in_header = line + lines[index], index + 1, False
+        elif line.startswith("@@") and change:
             if not (header := _HUNK.match(line)):
                 raise PatchError(f"line {index} of the diff is not a hunk's header, such as @@ -7,3 +7,4 @@")
             hunk, index = _parse_hunk(header, lines, index)
             _refuse_uncounted_changes(header, lines, index)
-            hunks.append(hunk)
-    if not any(change.hunks for change in files.values()):
-        raise PatchError("no changes found; expected a unified diff, as `git diff` or `diff -u` writes")
-    return files
+            change.hunks.append(hunk)
+            change.text += "".join(lines[first:index])
+        elif line.startswith("diff --git ") or _NEXT_COMMIT.match(line):
+            change, in_header = None, line.startswith("diff")
+        elif in_header and (what := next((_NOT_A_CHANGE[key] for key in _NOT_A_CHANGE if line.startswith(key)), "")):
+            raise PatchError(f"line {index} of the diff {what}; a candidate may only change and add text files")
+    if not any(change.hunks for change in changes):
+        raise PatchError(
+            "no changes found; expected a unified diff, as `git diff --no-color`, `diff -u` or "
+            "`git format-patch --stdout` writes"
+        )
+    return changes
 
 
 def _starts_a_file(lines: list[str], index: int) -> bool:
@@ -228,23 +281,26 @@ def _parse_hunk(header: re.Match[str], lines: list[str], index: int) -> tuple[_H
     hunk = _Hunk(start=int(header[1]) - (1 if old else 0))
     while old > 0 or new > 0:
         if index == len(lines):
-            raise PatchError(f"the diff ends in the middle of the hunk {header[0]}")
+            raise PatchError(f"the diff ends in the middle of the hunk {header[0]}; correct the counts")
         line = lines[index]
         # Editors strip the space that marks an empty context line.
         sign, text = (" ", line) if not line.strip("\r\n") else (line[0], line[1:])
         if sign not in " -+":
-            raise PatchError(f"line {index + 1} of the diff does not belong in the hunk {header[0]}")
+            raise PatchError(f"line {index + 1} of the diff does not belong in {header[0]}; correct the counts")
         index += 1
         text = text if text.endswith("\n") else text + "\n"
         if index < len(lines) and lines[index].startswith("\\"):
             text, index = text.rstrip("\r\n"), index + 1
         hunk.lines.append((sign, text))
         old, new = old - (sign != "+"), new - (sign != "-")
+        if min(old, new) < 0:
+            raise PatchError(f"line {index} of the diff is beyond those that {header[0]} counts; correct the counts")
     return hunk, index
 
 
 def _bare(line: str) -> str:
-    return without_mark(line.rstrip("\r\n"))
+    """Editors and mailers add and strip blanks at the ends of a diff's lines."""
+    return without_mark(line.rstrip(" \t\r\n"))
 
 
 def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
@@ -271,6 +327,16 @@ def _apply_hunks(name: str, source: str, hunks: list[_Hunk]) -> str:
             cursor += 1
     patched = "".join(result + lines[cursor:])
     return _BOM + without_mark(patched) if source.startswith(_BOM) else patched
+
+
+def _is_applied(source: str, hunks: list[_Hunk]) -> bool:
+    opposite = {"+": "-", "-": "+", " ": " "}
+    undoing = [_Hunk(hunk.start, [(opposite[sign], text) for sign, text in hunk.lines]) for hunk in hunks]
+    try:
+        _apply_hunks("", source, undoing)
+    except PatchError:
+        return False
+    return any(sign == "+" for hunk in hunks for sign, _ in hunk.lines)
 
 
 def _nearest_first(wanted: int, first: int, last: int) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """Settings from pyproject.toml, the command line and the marker. The marker beats a flag, and a flag the file."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -241,7 +242,7 @@ def _our_table(path: Path) -> dict[str, Any] | None:
     return table
 
 
-def _nearest_file(place: Path) -> Path | None:
+def nearest_file(place: Path) -> Path | None:
     """The first pyproject.toml with our table, from there up to the top of the repository."""
     start = Path(os.path.normpath(place.absolute()))
     for folder in (start, *start.parents):
@@ -254,8 +255,8 @@ def _nearest_file(place: Path) -> Path | None:
 
 def from_project(root: Path, tests: Iterable[Path] = ()) -> Settings:
     """The settings in the pyproject.toml of `root` or above it; or else above the tests, where the root has moved."""
-    nearest = _nearest_file(root)
-    paths = [nearest] if nearest else sorted(set(filter(None, map(_nearest_file, set(tests)))))
+    nearest = nearest_file(root)
+    paths = [nearest] if nearest else sorted(set(filter(None, map(nearest_file, set(tests)))))
     if not paths:
         return Settings()
     if len(paths) > 1:
@@ -269,6 +270,14 @@ def from_project(root: Path, tests: Iterable[Path] = ()) -> Settings:
         return settings
     rules = tuple(str(path.parent / folder) for folder in settings.rules)
     return dataclasses.replace(settings, rules=rules, report=str(path.parent / settings.report))
+
+
+def report_folder(root: Path, tests: Iterable[Path] = ()) -> Path:
+    """As far as that can be told when other settings, or the whole file, may be wrong."""
+    with contextlib.suppress(ConfigError, ValueError):
+        for path in filter(None, map(nearest_file, (root, *tests))):
+            return path.parent / read.path((_our_table(path) or {}).get("report", Settings.report))
+    return root / Settings.report
 
 
 def with_flags(base: Settings, flags: Mapping[str, object]) -> Settings:

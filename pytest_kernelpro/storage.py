@@ -11,22 +11,46 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _IN_USE = "scratch.lock"
+_DRAFT = ".kernelpro-draft-"
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(text.encode(errors="surrogateescape"))
-        draft.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned_drafts(path.parent)
+        with _draft_in(path.parent) as draft:
+            draft.write_bytes(text.encode(errors="surrogateescape"))
+            draft.replace(path)
     except OSError as error:  # a failed write names no file
         raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """It is locked while in use, so that another run can tell it from a killed run's."""
+    while True:
+        draft = folder / f"{_DRAFT}{uuid.uuid4().hex}"
+        try:
+            with draft.open("xb") as lock:
+                with suppress(OSError):  # where files cannot be locked, no draft is taken for abandoned either
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if draft.exists():  # or it was, just before the lock
+                    yield draft
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    for draft in folder.glob(f"{_DRAFT}*"):
+        with suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that a killed run left beside the file. Only for the holder of the folder's lock."""
+    """Also those of release 0.1.0, which are named after the file. Only for the holder of the folder's lock."""
+    remove_abandoned_drafts(path.parent)
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}"):
         draft.unlink(missing_ok=True)
 

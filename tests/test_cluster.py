@@ -5,8 +5,10 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import loopback_ray
 import pytest
@@ -17,6 +19,7 @@ from pytest_kernelpro import __version__
 from pytest_kernelpro.cluster import node, shipment, triton_cache
 from pytest_kernelpro.cluster.shipment import PackedProject, Shipment
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.optimise.remote import cluster_for
 from pytest_kernelpro.patch import make_diff
 
 pytest.importorskip("ray")
@@ -78,6 +81,14 @@ def test_a_cluster_that_is_not_there_is_named():
         address = "{}:{}".format(*unused.getsockname())
         with pytest.raises(NotChecked, match=f"{address} cannot be reached.*refused"), connected(address):
             pass
+
+
+def test_a_client_address_names_the_package_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    harness = SimpleNamespace(settings=SimpleNamespace(ray_address="ray://127.0.0.1:1"))
+
+    with pytest.raises(NotChecked, match=r"needs ray\[client\]"), cluster_for(harness, (), [], diagnose=False):
+        pass
 
 
 def shipment_of(project, test_id, **changes):

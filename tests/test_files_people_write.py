@@ -123,6 +123,21 @@ def test_a_users_rule_runs_and_a_missing_metric_is_not_zero(tmp_path):
     assert rules.advice(Subject("k", {"kernel": "k", "time_us": 30}), "memory-bound") == []
 
 
+def test_rules_are_found_in_subfolders_that_are_not_hidden(tmp_path):
+    for folder, code in {"a/b": "kp900", "c": "kp901", ".old": "kp902"}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "rule.yml").write_text(RULE.replace("kp900", code))
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert [rule.code for rule in Rulebook([tmp_path], select=["KP9"])] == ["KP900", "KP901"]
+
+    (tmp_path / "c/rule.yml").write_text(RULE.replace("High", "low"))
+    assert Rulebook([tmp_path, tmp_path / "c"]).find("KP900").severity == "low"
+    with pytest.raises(ConfigError, match=r"c/rule\.yml: KP900 is also the code of"):
+        Rulebook([tmp_path])
+    with pytest.raises(ConfigError, match="absent: No such file"):
+        Rulebook([tmp_path / "absent"])
+
+
 def test_a_memory_bound_kernel_gets_no_tensor_core_advice():
     subject = Subject("k", {"kernel": "k", "arch": "sm_90", "origin": "triton", "scalar_dot": "matrix"})
 

@@ -51,6 +51,7 @@ def test_without_the_flag_nothing_heavy_is_imported_and_nothing_is_written(proje
         ("", "waive = { KP1001 = 'why' }", [], "unknown rule 'KP1001'"),
         ("", "", ["--kernelpro-target=sm_9"], "unknown target 'sm_9'"),
         ("", "", ["--kernelpro-candidate=none.diff"], "none.diff is not a file"),
+        ("", "", ["--kernelpro-candidate=kernel.py"], "kernel.py: no changes found; expected a unified diff"),
         ("", "", ["--kernelpro-against=main"], "is not in a git repository"),
     ],
 )
@@ -84,6 +85,7 @@ def test_from_new_to_checked_to_blocked_to_accepted(project):
     blocked = project.run("--kernelpro", "--benchmark-compare")
     assert blocked.status == 1 and "KP301 unfused-launches: double now takes 3 launches, not 1" in blocked.output
     assert "--> kernel.py:2" in blocked.output and "intended? rerun with --kernelpro-update" in blocked.output
+    assert 'launches 3 <strong class="bad">(was 1)' in project.read("reports/kernelpro/index.html")
     assert "test_double (0001_first)" in blocked.output and "test_double (NOW)" in blocked.output
 
     assert project.run("--kernelpro-update").status == 0

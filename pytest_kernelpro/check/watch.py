@@ -28,6 +28,7 @@ from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.model import Finding, Kernel, Location
+from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.verify.reference import ReferenceCheck, results_of
 from pytest_kernelpro.verify.tolerance import Policy
@@ -159,7 +160,7 @@ class Watch:
             record.kernel_names = {self.inspector.name_of(s) for s in self.recorder.sightings if s not in seen_before}
             seed_as_after = random_state()
             try:
-                with self.recorder.paused():
+                with own_work(), self.recorder.paused():
                     self._check_reference(record, result, seed_as_before)
                     self._profile_call(record)
             finally:
@@ -174,7 +175,7 @@ class Watch:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> KernelCall | None:
-        with self.recorder.paused():
+        with own_work(), self.recorder.paused():
             try:
                 call = Call(function, args, kwargs, self.environment.project)
                 return KernelCall(name, subject, call, copied(call.inputs))

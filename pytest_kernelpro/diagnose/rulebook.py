@@ -12,7 +12,7 @@ from pytest_kernelpro.diagnose.expression import Expression, NotEvaluated
 from pytest_kernelpro.diagnose.rule import SEVERITIES, Rule, Trigger, load_rule
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.metrics import headroom, with_derived
-from pytest_kernelpro.model import Evidence, Finding, Reading, Value
+from pytest_kernelpro.model import Compared, Evidence, Finding, Reading, Value
 from pytest_kernelpro.wording import hyphenated, unknown_name
 
 WRONG_RESULT, NOT_REACHED, NOT_CHECKED, SLOWER, NO_CODE = "KP001", "KP002", "KP003", "KP004", "KP005"
@@ -31,14 +31,16 @@ class Subject:
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     # Of its call's time.
     share: float = 1.0
+    # Those of the metrics that a baseline records.
+    traits: Mapping[str, Value] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, arch: str, reading: Reading, **more: Value) -> "Subject":
         metrics = {**with_derived(reading.traits, arch), "kernel": name, **headroom(more), **more}
-        return cls(name, metrics, reading.evidence)
+        return cls(name, metrics, reading.evidence, traits=reading.traits)
 
 
-def _built_in_folder() -> Path:
+def built_in_folder() -> Path:
     """A wheel has the rules inside the package; a checkout has them beside it."""
     package = Path(__file__).parents[1]
     return package / "rules" if (package / "rules").is_dir() else package.parent / "rules"
@@ -48,8 +50,8 @@ class Rulebook:
     def __init__(self, folders: Sequence[Path] = (), ignore: Iterable[str] = (), select: Iterable[str] = ()) -> None:
         """With `select`, only those rules are on. `ignore` wins over it."""
         self._rules: dict[str, Rule] = {}
-        for folder in (_built_in_folder(), *folders):
-            self._rules |= _load_folder(folder, replaceable=self._rules)
+        for folder in (built_in_folder(), *folders):
+            self._rules |= _load_folder(folder, replaceable=self._rules, named=folders)
         chosen = self._codes(select) or self._rules.keys()
         self._on = [self._rules[code] for code in sorted(chosen - self._codes(ignore))]
         self.unselected = [rule for code, rule in sorted(self._rules.items()) if code not in chosen]
@@ -107,8 +109,9 @@ class Rulebook:
         sides = {"was": was.metrics, "now": now.metrics}
         metrics = {f"{side}.{name}": value for side, values in sides.items() for name, value in values.items()}
         metrics |= {"kernel": now.name, "arch": now.metrics["arch"]}
+        details = {"kind": "regression", "compared": Compared(str(metrics["arch"]), {**was.traits}, {**now.traits})}
         findings = [
-            _about(rule, now, rule.regression.message(metrics), kind="regression", was=_shown(rule, was))
+            _about(rule, now, rule.regression.message(metrics), was=_shown(rule, was), **details)
             for rule in self
             if rule.regression and rule.regression.when.holds(metrics)
         ]
@@ -178,15 +181,30 @@ def _advice(rule: Rule, trigger: Trigger, subject: Subject, metrics: Mapping[str
     return dataclasses.replace(finding, severity=severity, expected_gain=1 / (1 - share), winnable_time=share)
 
 
-def _load_folder(folder: Path, replaceable: Collection[str]) -> dict[str, Rule]:
-    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in (".yaml", ".yml"))
+def _rule_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """With those in its subfolders, except hidden ones and those `seen`."""
+    seen.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}; check the setting 'rules'") from None
+    for path in paths:
+        if path.is_dir():
+            yield from () if path.resolve() in seen else _rule_files(path, seen)
+        elif path.suffix.lower() in (".yaml", ".yml"):
+            yield path
+
+
+def _load_folder(folder: Path, replaceable: Collection[str], named: Sequence[Path]) -> dict[str, Rule]:
+    """A subfolder that the setting has `named` too is loaded in its own turn."""
+    paths = list(_rule_files(folder, {each.resolve() for each in named}))
     if not paths:
         raise ConfigError(f"{folder}: no rules (*.yaml) there; check the setting 'rules'")
     rules: dict[str, Rule] = {}
     for path in paths:
         rule = load_rule(path)
         if rule.code in rules:
-            raise ConfigError(f"{path}: {rule.code} is also the code of '{rules[rule.code].name}' in the same folder")
+            raise ConfigError(f"{path}: {rule.code} is also the code of '{rules[rule.code].name}' in {folder}")
         if not (rule.advice or rule.regression or rule.expect or rule.code in (*replaceable, *_RAISED_BY_THE_PIPELINE)):
             raise ConfigError(f"{path}: it would never fire; give it an 'advice', a 'regression' or an 'expect'")
         rules[rule.code] = rule

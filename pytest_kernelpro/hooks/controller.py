@@ -15,6 +15,7 @@ from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
+from pytest_kernelpro.hooks.ending import Ending
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Borrowed, Message
 from pytest_kernelpro.hooks.survey import SURVEY, FileSurvey
@@ -22,8 +23,10 @@ from pytest_kernelpro.hooks.unreached import Machine, Unreached
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.publish import actions
 from pytest_kernelpro.report import files, terminal
+from pytest_kernelpro.report.redaction import redact
 from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.wording import counted
@@ -34,6 +37,10 @@ class Controller:
         self._config, self._settings, self._environment = config, settings, environment
         self.files: Sequence[FileSurvey] = ()
         self.warnings: list[str] = []
+        self.ending = Ending()
+        # The files that --kernelpro-candidate changes.
+        self.given_paths: Sequence[str] = ()
+        self._problems: Sequence[str] = ()
         self._borrowed: dict[str, list[Borrowed]] = {}
         self._is_finished = False
         self._results: dict[str, TestResult] = {}
@@ -78,7 +85,8 @@ class Controller:
             self._with_known_gaps.add(message.result.id)
         benchmark_adapter.submit(self._config, message.result, message.params)
         self._borrowed.setdefault(message.test_file, []).extend(message.borrowed)
-        if message.entries:
+        # After a failed subtest it may have launched only part of what it should.
+        if message.entries and (report.failed or report.nodeid not in self.ending.failures):
             self._updates.setdefault(Path(message.test_file), {})[message.name] = message.entries
 
     def _unreached(self) -> list[Unreached]:
@@ -111,9 +119,8 @@ class Controller:
             file, _, name = result.id.partition("::")
             place, hook = (file, None, name), self._config.hook
             hook.pytest_runtest_logstart(nodeid=result.id, location=place)
-            hook.pytest_runtest_logreport(
-                report=pytest.TestReport(result.id, place, {}, "failed", terminal.failure_text(result), "call")
-            )
+            text = actions.for_this_log(terminal.failure_text(result))
+            hook.pytest_runtest_logreport(report=pytest.TestReport(result.id, place, {}, "failed", text, "call"))
             hook.pytest_runtest_logfinish(nodeid=result.id, location=place)
 
     @cached_property
@@ -149,16 +156,19 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._writes or (exitstatus == pytest.ExitCode.USAGE_ERROR and not self._results):
             return
-        try:
-            if not self._errors:
-                self._write(session)
-        except (ConfigError, OSError) as error:
-            self._errors.append(str(error))
+        for write in () if self._errors else (self._write_baselines, partial(self._write, session)):
+            try:
+                with own_work():
+                    write()
+            except (ConfigError, OSError) as error:  # a baseline that cannot be written must not cost the patches
+                self._errors.append(str(error))
         if self._errors:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def _write_baselines(self) -> None:
         """On a patched tree only what the patch changes is written, because it becomes part of the patch."""
+        if not self._settings.update:
+            return
         is_patched = bool(os.environ.get(WORKER_VARIABLE))
         surveyed = {Path(unreached.file.path): unreached for unreached in self._unreached()}
         for test_file in sorted(self._updates.keys() | surveyed.keys()):
@@ -185,37 +195,53 @@ class Controller:
             self._lines.append(
                 f"the baseline records a skip or a gap for {counted(len(self._with_known_gaps), 'test')}"
             )
-        if settings.update:
-            self._write_baselines()
         folder = self._config.rootpath / settings.report
-        results = [self._results[name] for name in sorted(self._results)]
-        results = files.write_report(folder, results, settings.target, self._config.rootpath)
+        self._results = {name: self.ending.with_late_failure(self._results[name]) for name in sorted(self._results)}
+        results = list(self._results.values())
+        compared = any(result.outcome == "checked" for result in results) or self._with_known_gaps
+        is_vacuous = not results or (settings.all and not settings.update and not compared)
+        errors = list(self._errors)
+        if is_vacuous and settings.strict and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            errors.append("it is strict, and nothing was compared with a baseline")
+        if self._errors:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        ending = self.ending.of(session, self._results, errors)
+        self._problems = [problem for problem in ending.problems if problem not in errors]
+        results = files.write_report(folder, results, settings.target, self._config.rootpath, ending)
         self._results = {result.id: result for result in results}
         for result in results:
             self._config.hook.pytest_kernelpro_result(result=result)
-        self._lines.append(f"report: {self._shown(folder / 'index.html')}")
+        self._lines.append(f"report: {self._shown(folder / files.PAGE)}")
         if settings.candidate and not any(result.candidates for result in results):
-            self._lines.append(
-                f"{settings.candidate} was NOT judged: "
-                "no passing test with the fixture or optimize=True has it among its sources"
-            )
+            self._lines.append(f"{settings.candidate} was NOT judged: {self._why_not_judged(results)}")
         if (settings.ask or settings.tell) and not any(result.searches for result in results):
-            self._lines.append("NO PROMPT was written and no reply read: no passing test has optimize=True")
-        compared = any(result.outcome == "checked" for result in results) or self._with_known_gaps
-        is_vacuous = not results or (settings.all and not settings.update and not compared)
+            why = "the run failed" if self._problems else "no passing test has optimize=True"
+            self._lines.append(f"NO PROMPT was written and no reply read: {why}")
         if results and is_vacuous:
             self._lines.append("NOTHING WAS CHECKED in full: record a baseline with --kernelpro-update")
-        if is_vacuous and settings.strict and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if os.environ.get(WORKER_VARIABLE):  # the gate on a candidate's tree is not this job's verdict
             return
         if actions.is_running():
             self._annotations = actions.annotations(results, self._config.rootpath)
-        if problem := actions.write_step_summary(results, settings.target):
+        if problem := actions.write_step_summary(results, settings.target, list(map(redact, ending.problems))):
             self._lines.append(problem)
         # A blocked test keeps its own exit status.
-        if settings.pr and not self._open_pull_requests(results, folder) and session.exitstatus == pytest.ExitCode.OK:
+        publishes = settings.pr and not self.ending.is_cancelled
+        if publishes and not self._open_pull_requests(results, folder) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _why_not_judged(self, results: Sequence[TestResult]) -> str:
+        if self._settings.target:
+            return "that takes running the kernel, which --kernelpro-target does not"
+        if any(search.function for result in results for search in result.searches):
+            return "the reason is above"
+        if not self._is_finished:
+            return "the run did not come to its end"
+        return (
+            f"it changes {', '.join(self.given_paths)}, which no passing test "
+            "with the fixture or optimize=True has among its sources; see the marker's sources="
+        )
 
     def _open_pull_requests(self, results: list[TestResult], folder: Path) -> bool:
         """Whether nothing failed."""
@@ -238,10 +264,11 @@ class Controller:
         terminalreporter.section("kernelpro")
         folder = self._shown(self._config.rootpath / self._settings.report)
         verbose = self._config.option.verbose > 0
-        summary = terminal.summary(list(self._results.values()), folder, verbose=verbose) if self._lines else ()
+        results = list(self._results.values())
+        summary = terminal.summary(results, folder, verbose=verbose, problems=self._problems) if self._lines else ()
         for line in (*summary, *self.warnings, *self._lines):
-            terminalreporter.line(actions.as_log_text(line) if actions.is_running() else line)
+            terminalreporter.line(actions.for_this_log(line))
         for line in self._annotations:
             terminalreporter.line(line)
         for error in self._errors:
-            terminalreporter.line(f"ERROR: kernelpro: {error}", red=True)
+            terminalreporter.line(actions.for_this_log(f"ERROR: kernelpro: {error}"), red=True)

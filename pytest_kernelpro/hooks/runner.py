@@ -20,7 +20,7 @@ from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NOT_CHECKED
-from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.errors import ConfigError, NotChecked
 from pytest_kernelpro.gate.coverage import Coverage, with_code
 from pytest_kernelpro.gate.entry import UNSETTLED, Entry
 from pytest_kernelpro.gate.gaps import Gap, GapKind
@@ -35,7 +35,8 @@ from pytest_kernelpro.model import CallLaunches, TestResult
 from pytest_kernelpro.optimise.floors import without_beaten_floors
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.searches import Announcement, Searches
-from pytest_kernelpro.publish.actions import as_log_text
+from pytest_kernelpro.own_work import own_work
+from pytest_kernelpro.publish.actions import as_log_text, for_this_log
 from pytest_kernelpro.report.terminal import failure_text
 from pytest_kernelpro.settings import Settings, with_marker
 from pytest_kernelpro.wording import code_ranges, exception_line
@@ -82,15 +83,16 @@ class ItemHooks:
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that the line of dots is finished first
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
         outcome = yield
-        late = [json.dumps(dataclasses.asdict(result)) for result in self._late_results()]
-        self._clear_live_line()
-        if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[LATE_RESULTS] = late
-        elif late:
-            self._config.pluginmanager.get_plugin("kernelpro-controller").replace_results(late)  # type: ignore[union-attr]
+        late: dict[str, TestResult] = {}
+        try:
+            with own_work():
+                self._count_and_search_late(late)
+        finally:  # Ctrl-C must not take the searches that have ended with it
+            self._clear_live_line()
+            self._hand_over(self._counted | late)
         return outcome
 
-    def _late_results(self) -> list[TestResult]:
+    def _count_and_search_late(self, late: dict[str, TestResult]) -> None:
         """Counters come first, so that a search starts from them."""
         worker, others = self._meet_other_workers()
         if self._counted:
@@ -99,9 +101,16 @@ class ItemHooks:
             self._counting.run()
         if self._searches.are_waiting:
             self._end_line()
-        late = self._counted | {result.id: result for result in self._searches.run_waiting(worker, others)}
+        for result in self._searches.run_waiting(worker, others):
+            late[result.id] = result
+
+    def _hand_over(self, late: dict[str, TestResult]) -> None:
         counted = (self._counting.completed(late[name]) if name in self._counted else late[name] for name in late)
-        return list(map(without_beaten_floors, counted))
+        texts = [json.dumps(dataclasses.asdict(without_beaten_floors(result))) for result in counted]
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[LATE_RESULTS] = texts
+        elif texts:
+            self._config.pluginmanager.get_plugin("kernelpro-controller").replace_results(texts)  # type: ignore[union-attr]
 
     def pytest_sessionstart(self) -> None:
         if folder := getattr(self._config, "workerinput", {}).get(MEETING_FOLDER):
@@ -182,7 +191,7 @@ class ItemHooks:
 
     def _stop_for(self, error: ConfigError, items: list[pytest.Item]) -> None:
         if not hasattr(self._config, "workerinput"):
-            raise pytest.UsageError(f"kernelpro: {error}") from None
+            raise pytest.UsageError(for_this_log(f"kernelpro: {error}")) from None
         # Raised in an xdist worker it would read as a crash, so it travels to the controller with the reports.
         self._usage_error = str(error)
         for item in items:
@@ -221,7 +230,8 @@ class ItemHooks:
             with self._skipping_gpu_work():
                 return (yield)
         _log.debug("watching %s", item.nodeid)
-        watch = Watch(self._environment, item.stash[_SETTINGS], item.path, time_launches=wants_times(self._config))
+        with own_work():
+            watch = Watch(self._environment, item.stash[_SETTINGS], item.path, time_launches=wants_times(self._config))
         self._config.stash[CALL_HANDLER] = watch.call
         try:
             with watch.watching():
@@ -254,7 +264,8 @@ class ItemHooks:
                 report
             )
         elif _SETTINGS in item.stash and (watch or (call.when == "setup" and not report.passed)):
-            self._finish(item, report, call.excinfo, watch)
+            with own_work():
+                self._finish(item, report, call.excinfo, watch)
         return report
 
     def _finish(
@@ -276,7 +287,7 @@ class ItemHooks:
         else:
             if stopped:
                 report.outcome = "skipped"
-                report.longrepr = (str(item.path), item.location[1] or 0, f"needs a GPU, {stopped}")
+                report.longrepr = (str(item.path), item.location[1] or 0, for_this_log(f"needs a GPU, {stopped}"))
             gaps = [self._why_not_run(report, stopped)]
             result = TestResult(item.nodeid, "not-checked", reasons=(str(gaps[0]),))
         if not (is_marked(item) or recorded) and is_left_alone(result, gaps, watch):
@@ -290,7 +301,7 @@ class ItemHooks:
             result = self._count_and_search(result, check, time.monotonic() - self._test_began)
         _log.debug("%s is %s; blocked by %s; %s", result.id, result.outcome, result.blocked_by, result.reasons)
         if result.blocked_by:
-            report.outcome, report.longrepr = "failed", failure_text(result)
+            report.outcome, report.longrepr = "failed", for_this_log(failure_text(result))
             vars(report).pop("wasxfail", None)  # or pytest would not count the failure
         # Under --kernelpro-strict a partly checked test fails, and what was seen of it is still worth recording.
         records = settings.update and set(result.blocked_by) <= {NOT_CHECKED} and bool(seen or gaps)
@@ -335,9 +346,11 @@ class ItemHooks:
     def _other_commit(self) -> Path:
         from pytest_kernelpro.publish.checkout import checked_out
 
-        return self._cleanup.enter_context(
-            checked_out(self._environment.project.root, str(self._environment.settings.against))
-        )
+        root, ref = self._environment.project.root, str(self._environment.settings.against)
+        try:
+            return self._cleanup.enter_context(checked_out(root, ref, submodules=True))
+        except ConfigError as error:
+            raise NotChecked(f"it was not timed against {ref}: {error}") from None
 
     def _why_it_stopped(self, error: pytest.ExceptionInfo[BaseException], watch: Watch | None) -> str:
         """Empty for a real failure."""

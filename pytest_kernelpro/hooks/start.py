@@ -11,16 +11,32 @@ import pytest
 
 from pytest_kernelpro import settings as configuration
 from pytest_kernelpro.diagnose.rulebook import Rulebook
-from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.errors import ConfigError, PatchError
 from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.hooks import debug_log
+from pytest_kernelpro.hooks.time_limits import TimeLimits
 from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
+from pytest_kernelpro.optimise.given_diff import read_given
+from pytest_kernelpro.own_work import own_work
+from pytest_kernelpro.patch import changed_paths
+from pytest_kernelpro.publish.actions import for_this_log
+from pytest_kernelpro.report import files
 from pytest_kernelpro.settings import Settings
+
+# pytest's options that only list something.
+_RUNS_NO_TEST = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
+    with own_work():
+        _start(config, options, gate_only=gate_only)
+
+
+def _start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
     root, cwd = config.rootpath, config.invocation_params.dir
     try:
+        if not gate_only and not any(getattr(options, name, None) for name in _RUNS_NO_TEST):
+            _withdraw_report(root, cwd, options)
         settings = configuration.from_project(root, _places(options, cwd))
         if gate_only:
             settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
@@ -29,9 +45,10 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
         if settings.debug:
             config.add_cleanup(debug_log.start(cwd / settings.debug))
         rules = Rulebook([root / folder for folder in settings.rules], settings.ignore, settings.select)
-        _check_references(settings, rules, root, cwd)
+        _check_references(settings, rules, root)
+        given_paths = _given_paths(settings.candidate, root, cwd) if settings.candidate else []
     except ConfigError as error:
-        raise pytest.UsageError(f"kernelpro: {error}") from None
+        raise pytest.UsageError(for_this_log(f"kernelpro: {error}")) from None
     if settings.target:  # so that a machine with a GPU gives the same verdict as one without
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -52,7 +69,29 @@ def start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
     config.pluginmanager.register(ItemHooks(config, environment, may_search=not gate_only), "kernelpro-runner")
     controller = Controller(config, settings, environment)
     controller.warnings += _mistaken_for_tests(config)
+    controller.given_paths = given_paths
     config.pluginmanager.register(controller, "kernelpro-controller")
+    config.pluginmanager.register(controller.ending, "kernelpro-ending")
+    config.pluginmanager.register(TimeLimits(), "kernelpro-time-limits")
+
+
+def _withdraw_report(root: Path, cwd: Path, options: Any) -> None:
+    """Before anything can fail, a bad setting included."""
+    typed = getattr(options, "kernelpro_report", None)
+    folder = cwd / os.path.expanduser(typed) if typed else configuration.report_folder(root, _places(options, cwd))  # noqa: PTH111
+    try:
+        files.withdraw(folder)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the report cannot be written to {folder}: {error}") from None
+
+
+def _given_paths(file: str, root: Path, cwd: Path) -> list[str]:
+    if not (cwd / file).is_file():
+        raise ConfigError(f"--kernelpro-candidate: {file} is not a file")
+    try:
+        return changed_paths(read_given(root, cwd, file))
+    except (PatchError, OSError) as error:
+        raise ConfigError(f"--kernelpro-candidate: {file}: {error}") from None
 
 
 def _places(options: Any, cwd: Path) -> list[Path]:
@@ -76,12 +115,10 @@ def _with_flags(settings: Settings, options: Any, cwd: Path) -> Settings:
     return dataclasses.replace(settings, report=str(cwd / settings.report)) if flags["report"] else settings
 
 
-def _check_references(settings: Settings, rules: Rulebook, root: Path, cwd: Path) -> None:
+def _check_references(settings: Settings, rules: Rulebook, root: Path) -> None:
     """Whatever the settings name must exist, before any test has taken time."""
     for name in settings.waive:
         rules.find(name)
-    if settings.candidate and not (cwd / settings.candidate).is_file():
-        raise ConfigError(f"--kernelpro-candidate: {settings.candidate} is not a file")
     if settings.against:
         from pytest_kernelpro.publish.checkout import resolve_commit
 

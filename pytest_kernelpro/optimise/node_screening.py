@@ -45,7 +45,7 @@ class _NodeScreening(ChildPytest):
 
     def run(self) -> NoReturn:
         task, root = self._task, Path(self._task["root"])
-        arguments = ["--kernelpro", "--kernelpro-budget=1"]
+        arguments = ["--kernelpro", "--kernelpro-budget=1", "-Wdefault"]
         arguments += [f"--kernelpro-target={task['compile_for']}"] if task.get("compile_for") else []
         Searches.taken_over_by = self._serve
         self.run_pytest(root, task["ini_file"], [task["test_id"]], arguments)

@@ -17,12 +17,12 @@ from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.energy_choice import EnergyChoice
 from pytest_kernelpro.optimise.feedback import feedback_on
 from pytest_kernelpro.optimise.finalist import EnergyTerms, Finalist
+from pytest_kernelpro.optimise.given_diff import read_given
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.problem import describe, identity
 from pytest_kernelpro.optimise.remote import cluster_for
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import Screener, patched_files, rejection
-from pytest_kernelpro.patch import read_diff
 from pytest_kernelpro.proposers.agent import Mailbox
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
 from pytest_kernelpro.proposers.tuner import Tuner
@@ -153,9 +153,8 @@ class Optimiser:
         )
 
     def _judge_given(self, harness: Harness, diff_file: str) -> str:
-        proposal = Proposal(
-            "given", f"the diff in {Path(diff_file).name}", read_diff(self._environment.cwd / diff_file)
-        )
+        diff = read_given(harness.root, self._environment.cwd, diff_file)
+        proposal = Proposal("given", f"the diff in {Path(diff_file).name}", diff)
         node = self._tree.add(self._tree.root, proposal, Evaluation("invalid", "it was not judged"))
         self._verify(harness, node, may_tie=True, may_gain_elsewhere=True)
         if self._win and self._win.objective == "energy":

@@ -16,7 +16,7 @@ from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
 
 # Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
-_GENERATION = 2
+_GENERATION = 3
 
 
 def source_names(check: Check, record: KernelCall) -> list[str]:

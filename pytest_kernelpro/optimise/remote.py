@@ -61,6 +61,8 @@ def cluster_for(
         return
     if importlib.util.find_spec("ray") is None:
         raise NotChecked("ray_address is set, but Ray is not installed; install the plugin's 'ray' extra")
+    if address.startswith("ray://") and importlib.util.find_spec("grpc") is None:
+        raise NotChecked("an address with ray:// needs ray[client]; install the plugin's 'ray' extra")
     from pytest_kernelpro.cluster.driver import Cluster, connected
 
     shipment = _shipment(harness, sources, diagnose=diagnose)

@@ -16,8 +16,9 @@ from pytest_kernelpro.errors import NotChecked, PatchError
 from pytest_kernelpro.keys import without_parameters
 from pytest_kernelpro.model import Candidate, Search, TestResult
 from pytest_kernelpro.optimise.callers import Callers, Usage, function_of, recorded_usage
+from pytest_kernelpro.optimise.given_diff import read_given
 from pytest_kernelpro.optimise.run_budget import RunBudget, winnable_us
-from pytest_kernelpro.patch import changed_paths, read_diff
+from pytest_kernelpro.patch import changed_paths
 from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.wording import exception_line
 
@@ -103,7 +104,7 @@ class Searches:
         return Announcement(worker, self._usage, {function: each.rank for function, each in self._waiting.items()})
 
     def run_waiting(self, worker: str = "", others: Sequence[Announcement] = ()) -> Iterator[TestResult]:
-        """Those with the most time to win go first, and get the most."""
+        """Those with the most time to win go first, and get the most. Ctrl-C is raised after the last result."""
         everyone = [self.announcement(worker), *others]
         leads = {
             function: max((each.ranks[function], each.worker) for each in everyone if function in each.ranks)
@@ -114,12 +115,18 @@ class Searches:
         usage = [pair for each in everyone for pair in each.usage.items()]
         usage += recorded_usage(queue[0][1].check.watch.environment.project.root) if queue else []
         self._waiting = {}
+        interruption: KeyboardInterrupt | None = None
         while queue:
             share = self._run_budget.share([waiting.rank[1] for _, waiting in queue])
             function, waiting = queue.pop(0)
-            search, candidates = waiting.search(
-                self._run_budget, share, Callers.of(waiting.check, waiting.record, usage)
-            )
+            summary = "the run was interrupted; the next resumes from what was judged"
+            search, candidates = Search(waiting.record.name, summary, ending="failed"), list[Candidate]()
+            try:
+                if not interruption:
+                    callers = Callers.of(waiting.check, waiting.record, usage)
+                    search, candidates = waiting.search(self._run_budget, share, callers)
+            except KeyboardInterrupt as error:
+                interruption = error
             self._note(waiting.check.test_id, dataclasses.replace(search, function=function), candidates)
         for test, wanted in self._wanted.items():
             for function, name in wanted.items():
@@ -130,6 +137,8 @@ class Searches:
             if self._results[test].searches:
                 yield self._results[test]
         self._wanted, self._results = {}, {}
+        if interruption:
+            raise interruption
 
     def _note(self, test: str, search: Search, candidates: Sequence[Candidate] = ()) -> None:
         result = self._results[test]
@@ -174,8 +183,9 @@ def _to_search(check: Check) -> list[KernelCall]:
 def _is_concerned(check: Check, record: KernelCall) -> bool:
     from pytest_kernelpro.optimise.problem import source_names
 
+    environment = check.watch.environment
     try:
-        diff = read_diff(check.watch.environment.cwd / str(check.watch.settings.candidate))
+        diff = read_given(environment.project.root, environment.cwd, str(check.watch.settings.candidate))
         return bool(set(changed_paths(diff)) & set(source_names(check, record)))
     except (PatchError, NotChecked):
         return False

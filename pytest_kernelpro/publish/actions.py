@@ -22,6 +22,10 @@ def as_log_text(text: str) -> str:
     return re.sub(r"(^|\r)(\s*):(?=:)", r"\1\2: ", text, flags=re.MULTILINE).replace("##[", "## [")
 
 
+def for_this_log(text: str) -> str:
+    return as_log_text(text) if is_running() else text
+
+
 def annotations(results: Sequence[TestResult], root: Path) -> list[str]:
     """Errors for what blocks and notices for advice, each once however many tests found it."""
     by_level: dict[str, dict[str, None]] = {"error": {}, "notice": {}}
@@ -52,11 +56,13 @@ def _escape(text: str) -> str:
     return text.encode(errors="replace").decode().replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-def write_step_summary(results: Sequence[TestResult], targets: Sequence[str]) -> str | None:
+def write_step_summary(
+    results: Sequence[TestResult], targets: Sequence[str], problems: Sequence[str] = ()
+) -> str | None:
     """Says what went wrong, if anything did. A missing summary is no reason to fail a run."""
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return None
-    text = f"\n{markdown.run_summary(results, targets)}".encode()
+    text = f"\n{markdown.run_summary(results, targets, problems)}".encode()
     try:
         with Path(path).open("ab") as summary:
             if summary.tell() + len(text) > MAX_SUMMARY_BYTES:

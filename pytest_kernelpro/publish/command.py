@@ -1,6 +1,7 @@
 """`kernelpro pr`: publish an earlier run's results, from a job that holds the token and runs no candidate."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
@@ -22,11 +23,11 @@ def run(args: argparse.Namespace) -> int:
     from pytest_kernelpro.errors import ConfigError
     from pytest_kernelpro.publish.actions import as_log_text
     from pytest_kernelpro.publish.api import Api
-    from pytest_kernelpro.publish.comment import comment_text, keep_comment, number_from_event
+    from pytest_kernelpro.publish.comment import comment_text, keep_comment, number_from_event, withdraw_comment
     from pytest_kernelpro.publish.failures import PublishError
     from pytest_kernelpro.publish.pull_requests import publish
-    from pytest_kernelpro.report.files import read_results
-    from pytest_kernelpro.report.redaction import without_secrets
+    from pytest_kernelpro.report.files import read_report
+    from pytest_kernelpro.report.redaction import redact, without_secrets
 
     if not args.root.is_dir():
         raise ConfigError(f"--root: {args.root} is not a folder")
@@ -34,10 +35,16 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--number names the pull request for --comment, which was not given")
     settings = configuration.from_project(args.root)
     report = args.report or args.root / settings.report
-    results, targets = read_results(report)
-    results = without_secrets(results)
+    try:
+        contents = read_report(report)
+    except ConfigError:
+        if args.comment and not args.dry_run:
+            with contextlib.suppress(ConfigError, PublishError):  # the missing report is the error to name
+                withdraw_comment(Api.from_environment(), args.number or number_from_event())
+        raise
+    results = without_secrets(contents.tests)
     if args.comment:
-        text = comment_text(results, targets)
+        text = comment_text(results, contents.targets, list(map(redact, contents.problems)))
         try:
             if not args.dry_run:
                 text = keep_comment(Api.from_environment(), args.number or number_from_event(), text)

@@ -21,16 +21,26 @@ def number_from_event() -> int:
         raise ConfigError("this is not a pull request's run in Actions. Name one with --number") from None
 
 
-def comment_text(results: Sequence[TestResult], targets: Sequence[str]) -> str:
-    return f"{_MARKER}\n\n{markdown.run_summary(results, targets)}"
+def comment_text(results: Sequence[TestResult], targets: Sequence[str], problems: Sequence[str] = ()) -> str:
+    return f"{_MARKER}\n\n{markdown.run_summary(results, targets, problems)}"
+
+
+def withdraw_comment(api: Api, number: int) -> None:
+    """An earlier run's verdict must not stand for one that has left no report."""
+    if comment := _our_comment(api, number):
+        api.call("PATCH", f"issues/comments/{comment['id']}", {"body": comment_text([], [], ["it left no report"])})
+
+
+def _our_comment(api: Api, number: int) -> Json | None:
+    comments = api.pages(f"issues/{number}/comments")
+    marked = (comment for comment in comments if (comment.get("body") or "").startswith(_MARKER))
+    return next((comment for comment in marked if _is_ours(api, comment)), None)
 
 
 def keep_comment(api: Api, number: int, text: str) -> str:
-    path = f"issues/{number}/comments"
-    marked = (comment for comment in api.pages(path) if (comment.get("body") or "").startswith(_MARKER))
-    comment = next((comment for comment in marked if _is_ours(api, comment)), None)
+    comment = _our_comment(api, number)
     if comment is None:
-        api.call("POST", path, {"body": text})
+        api.call("POST", f"issues/{number}/comments", {"body": text})
         return f"commented on pull request {number}"
     if comment["body"].strip() != text.strip():
         api.call("PATCH", f"issues/comments/{comment['id']}", {"body": text})

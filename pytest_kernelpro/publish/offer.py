@@ -5,9 +5,9 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from pytest_kernelpro.model import Search, TestResult, Win
+from pytest_kernelpro.patch import is_baseline as is_baseline
 from pytest_kernelpro.patch import split_lines
 from pytest_kernelpro.report import claims, markdown
 from pytest_kernelpro.report.files import slug
@@ -15,10 +15,6 @@ from pytest_kernelpro.report.rivals import merit
 
 BRANCH_PREFIX = "kernelpro/"
 _MARKER = re.compile(r"<!-- kernelpro patch ([0-9a-f]+) -->")
-
-
-def is_baseline(path: str) -> bool:
-    return PurePosixPath(path.strip()).parent.name == "__kernelpro__"
 
 
 def fingerprint_in(body: str | None) -> str | None:

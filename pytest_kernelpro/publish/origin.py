@@ -4,10 +4,9 @@ import os
 from pathlib import Path, PurePosixPath
 
 from pytest_kernelpro.errors import ConfigError, PatchError
-from pytest_kernelpro.patch import added_paths, apply_diff, changed_paths, check_paths, read_source
+from pytest_kernelpro.patch import added_paths, apply_diff, changed_paths, check_paths, is_baseline, read_source
 from pytest_kernelpro.publish.checkout import checked_out, open_repository
 from pytest_kernelpro.publish.failures import PublishError
-from pytest_kernelpro.publish.offer import is_baseline
 from pytest_kernelpro.report.redaction import redact
 
 # A commit by anybody else, or amended or rebased by them, is a person's work.

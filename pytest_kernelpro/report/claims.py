@@ -130,15 +130,19 @@ def status(result: TestResult) -> Label:
     return Label(result.outcome.replace("-", " "), "good" if result.outcome == "checked" else "warn")
 
 
-def verdict(results: Sequence[TestResult]) -> Label:
+def verdict(results: Sequence[TestResult], problems: Sequence[str] = ()) -> Label:
     """The run in one line. Only a run in which every test met its baseline is called clean."""
     tests = counted(len(results), "test")
+    if not results and problems:
+        return Label("The run failed, and nothing was checked", "bad")
     if not results:
         return Label("Nothing was checked", "warn")
     if blocked := sum(bool(result.blocked_by) for result in results):
         return Label(f"{blocked} of {tests} blocked", "bad")
     if failed := sum(not result.passed for result in results):
         return Label(f"{failed} of {tests} failed", "bad")
+    if problems:
+        return Label(f"The run failed; nothing blocked in the {tests} that it reports", "bad")
     if unchecked := sum(result.outcome != "checked" for result in results):
         return Label(f"Nothing blocked; {unchecked} of {tests} not fully checked", "warn")
     return Label(f"No regression in {tests}", "good")

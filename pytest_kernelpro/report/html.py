@@ -3,14 +3,16 @@
 import base64
 import contextlib
 import hashlib
-import os
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+from jinja2.bccache import Bucket
 
 from pytest_kernelpro import __version__, wording
 from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.patch import code_and_baselines
 from pytest_kernelpro.report import claims, plots, terminal, views
 from pytest_kernelpro.storage import cache_folder
 
@@ -19,30 +21,36 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_OPEN = 5
 
 
-def _compiled_templates() -> jinja2.BytecodeCache | None:
-    """Compiling them takes longer than all the rest of a small run's report."""
-    folder = cache_folder() / "templates"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return jinja2.FileSystemBytecodeCache(str(folder)) if os.access(folder, os.W_OK) else None
+class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
+    """Compiling them takes longer than all the rest of a small run's report. A bad cache only costs time."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().load_bytecode(bucket)
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with contextlib.suppress(OSError):
+            Path(self.directory).mkdir(parents=True, exist_ok=True)
+            super().dump_bytecode(bucket)
 
 
-def render(results: Sequence[TestResult], targets: Sequence[str], folder: str) -> str:
+def render(results: Sequence[TestResult], targets: Sequence[str], folder: str, problems: Sequence[str] = ()) -> str:
     """`folder` is where the report lies, as seen from pytest's root."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
-        bytecode_cache=_compiled_templates(),
+        bytecode_cache=_CompiledTemplates(str(cache_folder() / "templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(claims=claims, plots=plots, views=views)
+    environment.globals.update(claims=claims, plots=plots, views=views, code_and_baselines=code_and_baselines)
     environment.filters.update(duration=wording.duration, counted=wording.counted)
     script = (_TEMPLATES / "report.js").read_text(encoding="utf-8")
     page = environment.get_template("page.html").render(
         rows=sorted(map(views.row, results), key=lambda row: row.urgency),
-        verdict=claims.verdict(results),
+        verdict=claims.verdict(results, problems),
+        problems=problems,
         tally=terminal.tally(results),
         wins=[win for result in results for win in claims.wins(result)],
         devices=sorted({profile.device for result in results for profile in result.profiles}),

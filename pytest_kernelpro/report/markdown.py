@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_kernelpro.measure.launch_class import class_and_floor
 from pytest_kernelpro.model import Finding, Objective, Search, TestResult
+from pytest_kernelpro.patch import code_and_baselines
 from pytest_kernelpro.report import claims, terminal
 from pytest_kernelpro.wording import counted
 
@@ -104,12 +105,14 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
     yield fenced(command, "sh")
     yield "### Not checked"
     yield _bullets(claims.gaps_in_proof(win), _MOST_GAPS)
-    if len(win.diff) <= _LONGEST_DIFF:
-        yield f"<details><summary>The patch as it was judged</summary>\n\n{fenced(win.diff, 'diff')}\n\n</details>"
+    titles = ("The patch as it was judged", "Its change to the baseline")
+    for title, part in zip(titles, code_and_baselines(win.diff), strict=True):
+        if 0 < len(part) <= _LONGEST_DIFF:
+            yield f"<details><summary>{title}</summary>\n\n{fenced(part, 'diff')}\n\n</details>"
 
 
-def run_summary(results: Sequence[TestResult], targets: Sequence[str]) -> str:
-    return _fit(_summary_blocks(results, targets))
+def run_summary(results: Sequence[TestResult], targets: Sequence[str], problems: Sequence[str] = ()) -> str:
+    return _fit(_summary_blocks(results, targets, problems))
 
 
 def _patches(results: Sequence[TestResult], objective: Objective) -> list[str]:
@@ -122,9 +125,11 @@ def _patches(results: Sequence[TestResult], objective: Objective) -> list[str]:
     ]
 
 
-def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str]) -> Iterator[str]:
-    yield f"## kernelpro: {claims.verdict(results).text}"
+def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str], problems: Sequence[str]) -> Iterator[str]:
+    yield f"## kernelpro: {claims.verdict(results, problems).text}"
     yield f"{terminal.tally(results)}."
+    if problems:
+        yield _bullets(problems)
     if targets:
         yield f"Compiled for {escape(', '.join(targets))} with no GPU: results and times were not checked."
     for result in results:

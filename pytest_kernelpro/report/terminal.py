@@ -88,8 +88,12 @@ def _under_headings(blocks: Iterable[tuple[tuple[str, ...], str]]) -> Iterator[s
         yield from (f"  {line}" for text in own for line in text.split("\n"))
 
 
-def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> Iterator[str]:
-    if not results:
+def summary(
+    results: Sequence[TestResult], folder: Path, *, verbose: bool, problems: Sequence[str] = ()
+) -> Iterator[str]:
+    if not results and problems:
+        yield "NOTHING WAS CHECKED"
+    elif not results:
         yield "NOTHING WAS CHECKED: no test that ran has the marker or the fixture, or a kernel under --kernelpro-all"
     sections = [
         _grouped(("\n".join(finding_lines(f)), r.id) for r in results for f in r.findings if not f.blocks),
@@ -111,3 +115,4 @@ def summary(results: Sequence[TestResult], folder: Path, *, verbose: bool) -> It
     yield from _under_headings([*shown, *searches])
     yield from _the_rest([block for section in sections for block in section], shown)
     yield tally(results)
+    yield from (f"THE RUN FAILED: {problem}" for problem in problems)

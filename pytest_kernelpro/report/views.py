@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_kernelpro.measure.gaps import MAX_SPANS, length_us
 from pytest_kernelpro.measure.launch_class import class_and_floor
-from pytest_kernelpro.model import Candidate, Kernel, Launch, Profile, Span, TestResult
+from pytest_kernelpro.model import CallLaunches, Candidate, Kernel, Launch, Profile, Span, TestResult, Value
 from pytest_kernelpro.report import claims
 
 _MOST_OPCODES = 12
@@ -41,14 +41,31 @@ class Mix:
 
     before: Kernel | None
     after: Kernel | None
+    # The baseline's traits, if `before` has regressed from them.
+    was: dict[str, Value] | None = None
 
     @property
     def sides(self) -> list[tuple[str, Kernel]]:
         return [(style, kernel) for style, kernel in (("before", self.before), ("after", self.after)) if kernel]
 
     @property
+    def titles(self) -> dict[str, str]:
+        return {"before": "Before" if self.after and not self.was else "Now", "after": "Patched"}
+
+    @property
+    def columns(self) -> dict[str, dict[str, Value]]:
+        """The traits under each title."""
+        own = {self.titles[style]: kernel.reading.traits for style, kernel in self.sides}
+        return {"Was": self.was} | own if self.was else own
+
+    @property
     def traits(self) -> list[str]:
-        return list(dict.fromkeys(name for _, kernel in self.sides for name in kernel.reading.traits))
+        """Those that differ come first."""
+        names = dict.fromkeys(name for _, kernel in self.sides for name in kernel.reading.traits)
+        return sorted(names, key=lambda name: not self.differs(name))
+
+    def differs(self, trait: str) -> bool:
+        return len({column.get(trait) for column in self.columns.values()}) > 1
 
     @property
     def opcodes(self) -> list[tuple[str, int]]:
@@ -92,6 +109,16 @@ def busiest_unit(launch: Launch) -> str:
     return unit and f"{unit}, {shares[unit]:.0%}"
 
 
+def recorded_traits(result: TestResult, subject: Kernel | CallLaunches) -> dict[str, Value] | None:
+    """What the gate compared it with, if it found a regression."""
+    for finding in result.findings:
+        compared = finding.compared
+        is_about_it = compared and (finding.subject, compared.arch) == (subject.name, subject.arch)
+        if compared and is_about_it and subject.reading.traits.items() <= compared.now.items():
+            return compared.was
+    return None
+
+
 def mixes(result: TestResult) -> list[Mix]:
     after = [kernel for win in claims.wins(result) for kernel in win.kernels_after]
     pairs = []
@@ -99,7 +126,7 @@ def mixes(result: TestResult) -> list[Mix]:
         twin = next((other for other in after if (other.name, other.arch) == (kernel.name, kernel.arch)), None)
         if twin:
             after.remove(twin)
-        pairs.append(Mix(kernel, twin))
+        pairs.append(Mix(kernel, twin, recorded_traits(result, kernel)))
     return pairs + [Mix(None, kernel) for kernel in after]
 
 

@@ -93,7 +93,11 @@ class Journal:
 
     def _append(self, record: dict[str, Any]) -> None:
         line = json.dumps(record, default=dataclasses.asdict).encode() + b"\n"
-        if self._file.write(line) != len(line):
+        try:
+            written = self._file.write(line)
+        except OSError as error:  # a failed write names no file
+            raise OSError(error.errno, error.strerror, str(self._path)) from None
+        if written != len(line):
             raise OSError(f"no room to write {self._path}")
 
     def add(self, node: Node) -> None:

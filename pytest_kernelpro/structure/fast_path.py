@@ -24,6 +24,7 @@ _IMPORTS = {
     "shutil": "import shutil",
     "sys": "import sys",
     "types": "import types",
+    "warnings": "import warnings",
     "torch": "import torch",
     "triton": "import triton",
     "tl": "import triton.language as tl",

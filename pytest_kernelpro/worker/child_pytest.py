@@ -1,5 +1,7 @@
 """Running some of the user's tests again, in a process that the plugin has started."""
 
+import faulthandler
+import math
 from collections.abc import Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import pytest
 # Options of pytest and of common plugins, from `addopts`, that make no sense there.
 OVERRIDES = {"numprocesses": 0, "dist": "no", "tx": [], "timeout": 0, "reruns": 0, "forked": False, "usepdb": False}
 OVERRIDES |= {"markexpr": "", "keyword": "", "benchmark_only": False, "no_cov": True, "xmlpath": None, "maxfail": 1}
+OVERRIDES |= {"session_timeout": math.inf, "max_warnings": None}
 TO_THE_END = {"maxfail": 0, "continue_on_collection_errors": True}
 
 
@@ -35,6 +38,14 @@ class ChildPytest:
         vars(config.option).update({name: value for name, value in self._overrides.items() if name in config.option})
         config.args[:] = self._paths
         return (yield)
+
+    # Its starter has limits of its own, which stand still while it is paused or waits for a device.
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True
+
+    def pytest_runtest_logstart(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def failure_of(report: pytest.CollectReport | pytest.TestReport) -> str:

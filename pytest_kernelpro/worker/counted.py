@@ -16,6 +16,7 @@ from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
 from pytest_kernelpro.worker.tree import Redirect
 
@@ -76,9 +77,9 @@ class _Tests(ChildPytest, triton_adapter.Listener):
             return
         del self._waiting[label]
         call = Call(function, args, kwargs, Project(self._tree))
-        with call.using(copied(call.inputs)) as (args, kwargs):  # a first call compiles and autotunes
+        with own_work(), call.using(copied(call.inputs)) as (args, kwargs):  # a first call compiles and autotunes
             function(*args, **kwargs)
-        with call.using(copied(call.inputs)) as (args, kwargs):
+        with own_work(), call.using(copied(call.inputs)) as (args, kwargs):
             _with_profiler(label, device_of(call.inputs), lambda: function(*args, **kwargs))
         if not self._waiting:
             raise _Counted
@@ -113,7 +114,7 @@ def main(scratch: Path) -> None:
     # A --basetemp in addopts would be emptied under the feet of the run that started this one.
     options = {**TO_THE_END, "basetemp": str(scratch / "tests")}
     ini_file = job["ini_file"] and redirect.moved(job["ini_file"])
-    tests.run_pytest(tree, ini_file, files, ["-o", f"cache_dir={scratch / 'cache'}"], options)
+    tests.run_pytest(tree, ini_file, files, ["-Wdefault", "-o", f"cache_dir={scratch / 'cache'}"], options)
     (scratch / "failures.json").write_text(json.dumps(tests.failures))
 
 

@@ -20,6 +20,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER, without_parameters
 from pytest_kernelpro.measure import clock
+from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, server
 from pytest_kernelpro.worker.arena import Arena
@@ -102,7 +103,9 @@ class _Test(ChildPytest, triton_adapter.Listener):
         # By file, since pytest refuses an id that no longer exists.
         wanted = list(dict.fromkeys(test.partition("::")[0] for test in job["tests"])) or [job["test_id"]]
         keeps = ("markexpr", "keyword") if job["seconds"] else ()
-        self.run_pytest(self.tree, ini_file, wanted, ["-s"], TO_THE_END if self._tests else {}, keeps)
+        # Only where whole tests are run does a warning fail one, as it would for the user.
+        arguments = ["-s", "-Wdefault"] if job["subject"] else ["-s"]
+        self.run_pytest(self.tree, ini_file, wanted, arguments, TO_THE_END if self._tests else {}, keeps)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if self._job["subject"]:
@@ -192,7 +195,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         call = Call(function, args, kwargs, Project(self.tree))
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with own_work(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             message = self._answer_calls(call)
         if message["do"] != "advance":
             self.next_message = message

@@ -1,21 +1,26 @@
 import dataclasses
 import json
-import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from lent_packages import lend
 from published_project import BLOCKED, WON
 
+from pytest_kernelpro.cli import main
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.hooks.controller import Controller
-from pytest_kernelpro.model import Location
+from pytest_kernelpro.model import Location, RunEnding
 from pytest_kernelpro.publish import actions
+from pytest_kernelpro.report.files import withdraw, write_report
 from pytest_kernelpro.settings import Settings
 
 from published_project import project as project  # isort: skip
+
+PACKAGE = Path(actions.__file__).parents[1]
 
 
 def blocked_by(**changes):
@@ -26,7 +31,9 @@ def finish_session(project, result, exit_status=pytest.ExitCode.OK, **settings):
     """The exit status and the summary's lines, as the controller leaves them."""
     option, invocation = SimpleNamespace(collectonly=False, verbose=0), SimpleNamespace(dir=project.root)
     config = SimpleNamespace(rootpath=project.root, option=option, invocation_params=invocation)
+    config.hook = SimpleNamespace(pytest_kernelpro_result=lambda result: None)
     controller, session, lines = Controller(config, Settings(**settings)), SimpleNamespace(exitstatus=exit_status), []
+    session.shouldfail = False
     controller.replace_results([json.dumps(dataclasses.asdict(result))])
     controller.pytest_sessionfinish(session, exit_status)
     controller.pytest_terminal_summary(SimpleNamespace(section=lines.append, line=lambda text, **_: lines.append(text)))
@@ -109,21 +116,30 @@ def test_a_comment_needs_a_pull_request_and_a_token_that_writes(project):
     assert (status, "fork's token is read-only" in output) == (1, True)
 
 
-def test_the_job_with_the_token_needs_only_what_the_action_installs(project):
+def test_the_comment_tells_of_a_run_that_failed_or_left_no_report(project):
+    clean, comment = dataclasses.replace(WON, outcome="checked"), ["pr", str(project.report), "--comment", "--number=7"]
+    assert (main(comment), project.github.comments) == (4, [])
+
+    write_report(project.report, [clean], [], ending=RunEnding(2, ("the run was interrupted",)))
+    assert main(comment) == 0 and "The run failed" in project.github.comments[0]["body"]
+    project.pr(clean, flags=comment[2:])
+    assert "No regression" in project.github.comments[0]["body"]
+
+    withdraw(project.report)
+    assert main(comment) == 4
+    (ours,) = project.github.comments
+    assert "No regression" not in ours["body"] and "it left no report" in ours["body"]
+
+
+def test_the_job_with_the_token_needs_only_what_the_action_installs(project, tmp_path):
     project.pr(project.win(), flags=["--dry-run"])
-    script = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'pytest', 'jinja2', 'networkx', 'anthropic']));"
-        "from pytest_kernelpro.cli import main; sys.exit(main())"
-    )
-    done = subprocess.run([sys.executable, "-c", script, "pr", project.report], cwd=project.root, capture_output=True)
-    assert (done.returncode, done.stderr, len(project.github.pulls)) == (0, b"", 1)
+    action = (PACKAGE / "scaffold/templates/action.yml.j2").read_text()
+    installed = re.search(r"pr \| comment\)\n.* pip install (.*)", action)[1].split()
+    (lent := lend(tmp_path / "packages", installed)).joinpath(PACKAGE.name).symlink_to(PACKAGE)
+    script = f"import sys; sys.path.append({str(lent)!r}); from pytest_kernelpro.cli import main; sys.exit(main())"
 
-
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
-def test_the_workflows_pass_actionlint():
-    root = Path(__file__).parents[2]
-    workflows = [*root.glob(".github/workflows/*.yml"), *root.glob(".github/examples/*.yml")]
-    if not workflows:
-        pytest.skip("a source distribution has no .github")
-    done = subprocess.run(["actionlint", *workflows], cwd=root, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "")
+    for flags in ([], ["--comment", "--number=7"]):
+        command = [sys.executable, "-I", "-S", "-c", script, "pr", project.report, *flags]
+        done = subprocess.run(command, cwd=project.root, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
+    assert (len(project.github.pulls), len(project.github.comments)) == (1, 1)

@@ -2,8 +2,10 @@ import dataclasses
 
 import offline_chromium
 import pytest
-from report_samples import AWKWARD, BLOCKED, WON, with_every_text, with_everything
+from report_samples import AWKWARD, BLOCKED, WON, with_every_text, with_everything, with_win
 
+from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject
+from pytest_kernelpro.model import Reading
 from pytest_kernelpro.report.files import write_report
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
@@ -130,3 +132,26 @@ def test_it_reads_without_scripts(show):
 
 def test_an_empty_run_is_not_called_clean(show):
     assert show([]).inner_text("h1") == "Nothing was checked"
+
+
+def test_a_patch_shows_its_code_and_keeps_its_baseline_folded(show):
+    baseline = '--- a/__kernelpro__/test_k.json\n+++ b/__kernelpro__/test_k.json\n@@ -1 +1 @@\n-"old"\n+"new"\n'
+    code = "--- a/k.py\n+++ b/k.py\n@@ -1 +1 @@\n--- slow\n+++ fast\n"
+    page = show([with_win(WON, diff=baseline + code)])
+
+    assert [diff.text_content() for diff in page.locator(".diff:visible").all()] == [code]
+    page.click("text=Its change to the baseline")
+    assert [diff.text_content() for diff in page.locator(".diff:visible").all()] == [code, baseline]
+
+
+def test_a_blocked_kernel_shows_what_it_was_and_only_its_own_past(show):
+    (kernel,) = BLOCKED.kernels
+    was = Reading(kernel.reading.traits | {"tensor_cores": "HGMMA bf16"})
+    findings = Rulebook().regressions(*(Subject.of(kernel.name, kernel.arch, each) for each in (was, kernel.reading)))
+    others = (dataclasses.replace(kernel, arch="sm_80"), dataclasses.replace(kernel, reading=was))
+    page = show([dataclasses.replace(BLOCKED, findings=tuple(findings), kernels=(kernel, *others))])
+
+    headings = [row.locator("th").all_inner_texts() for row in page.locator("tr:has(th:text-is('Trait'))").all()]
+    assert headings == [["Trait", "Was", "Now"], ["Trait", "Now"], ["Trait", "Now"]]
+    now = kernel.reading.traits["tensor_cores"]
+    assert page.locator(".changed td").all_inner_texts() == ["tensor cores changed", "HGMMA bf16", now]
