@@ -1,0 +1,1 @@
+"""What `kernelpro init` writes into a project."""
