@@ -126,6 +126,7 @@ def test_the_gates_own_steps_record_pass_and_block(repository, tmp_path, capsys)
     assert status == 0, log
     status, log = runner.shell(record, checkout)
     assert status == 0 and "baseline written: tests/__kernelpro__/test_copy.json" in log, log
+    assert runner.job(checkout, only="Install the project")[0] == 0, "the report's folder was taken for a package"
     status, log = runner.job(checkout, only="Run the tests")
     assert status == 0 and "1 passed" in log and "No regression in 1 test" in (runner.folder / "summary.md").read_text()
     (checkout / "copying/__init__.py").write_text(
@@ -177,7 +178,7 @@ def test_a_project_in_a_subfolder_with_markers_and_requirements(repository, monk
     assert "--requirement requirements.txt torch" in install["run"] and "--editable" not in install["run"]
     assert action["with"]["args"] == "--kernelpro-target=sm_80 --kernelpro-target=sm_90 --kernelpro-strict"
     assert '"./wheels/k.whl"' in repository.read(GATE) and not list(repository.root.rglob(own_wheel.NAME))
-    assert tomllib.loads(repository.read("my python/pyproject.toml")) == {"tool": {"kernelpro": {"all": False}}}
+    assert tomllib.loads(repository.read("my python/pyproject.toml"))["tool"]["kernelpro"]["all"] is False
 
 
 def test_a_users_files_keep_every_byte(repository, capsys):
@@ -195,7 +196,7 @@ def test_a_users_files_keep_every_byte(repository, capsys):
     after = files_in(repository.root)
     assert after[GATE] == b"mine" and after[".gitignore"] == b"*.whl\n\n/reports/kernelpro/\n" and "absent" not in after
     assert after["pyproject.toml"].startswith(settings) and b"\n" not in after["pyproject.toml"].replace(b"\r\n", b"")
-    assert tomllib.loads(after["pyproject.toml"].decode("utf-8-sig"))["tool"]["kernelpro"] == {"all": True}
+    assert tomllib.loads(after["pyproject.toml"].decode("utf-8-sig"))["tool"]["kernelpro"]["all"] is True
     assert (repository.root / "pyproject.toml").stat().st_mode & 0o777 == 0o600
     assert re.search(rf"kept yours +{GATE}.*git ignores \S+whl", capsys.readouterr().out, re.DOTALL)
     assert main(["init"]) == 0 and files_in(repository.root) == after

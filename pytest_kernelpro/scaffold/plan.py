@@ -7,7 +7,7 @@ import os
 import sys
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from pytest_kernelpro.worker.tree import project_folders
 
 _ACTION = ".github/actions/kernelpro"
 _DEFAULT_TARGET = "sm_90"
+_HIDDEN_REPORT = ".reports/kernelpro"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     # Actions has its own use for double braces.
@@ -96,13 +97,23 @@ class Plan:
         if not self._file.exists() and (self._root / "setup.py").exists():
             self.notes.append("no settings were written, since a pyproject.toml would change how pip runs setup.py")
             return
-        addition = Addition(self._file, self._render("settings.toml", all=self._wants_all), appends=True)
+        report = _HIDDEN_REPORT if self._takes_any_folder_for_a_package else self._settings.report
+        table = self._render("settings.toml", all=self._wants_all, report=report)
+        addition = Addition(self._file, table, appends=True)
         try:
             _document(self._old + addition.after(self._old))
         except tomllib.TOMLDecodeError:  # such as after `tool = {...}`
             self.notes.append("no settings were written, since pyproject.toml cannot take [tool.kernelpro] at its end")
         else:
+            self._settings = replace(self._settings, report=report)
             yield addition
+
+    @property
+    def _takes_any_folder_for_a_package(self) -> bool:
+        """With no src/, setuptools may, and `pip install` then stops at reports/."""
+        document = _document(self._old)
+        backend = str(document.get("build-system", {}).get("build-backend", "setuptools"))
+        return "project" in document and backend.startswith("setuptools") and not (self._root / "src").is_dir()
 
     def _ignored_report(self) -> Iterator[Addition]:
         report = Path(os.path.normpath(self._root / self._settings.report))
