@@ -1,6 +1,7 @@
 """Leaving out large computations whose values nobody will judge. GPU-sized tests would take a CPU hours."""
 
 import ctypes
+import functools
 import logging
 import math
 import mmap
@@ -51,15 +52,31 @@ def is_large(operator: Any, args: tuple[Any, ...], *, any_type: bool = False) ->
     )
 
 
-def _shape_only(_: str, value: Any) -> Any:
+def _described(value: Any) -> tuple[type, Any]:
+    """All of an argument that a result's shape and type can depend on. The type tells 1 from 1.0."""
     if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return torch.device("meta") if isinstance(value, torch.device) else value
+        return torch.Tensor, (value.shape, value.stride(), value.dtype)
+    if isinstance(value, list | tuple):
+        return list, tuple(map(_described, value))
+    return type(value), torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _shape_only(kind: type, value: Any) -> Any:
+    if kind is torch.Tensor:
+        shape, stride, dtype = value
+        return torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    return [_shape_only(*item) for item in value] if kind is list else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _meta_result(operator: Any, args: tuple[type, Any], kwargs: tuple[type, Any], _default_type: torch.dtype) -> Any:
+    """PyTorch works most shapes out in Python, and a recurrent reference asks for the same few at every step."""
+    return operator(*_shape_only(*args), **dict(_shape_only(*kwargs)))
 
 
 def _on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        result = operator(*map_leaves(args, _shape_only, ""), **map_leaves(kwargs, _shape_only, ""))
+        result = _meta_result(operator, _described(args), _described(list(kwargs.items())), torch.get_default_dtype())
     except Exception:  # the real operator then gives the real error, or the shape that only values decide
         _log.debug("an operator has no result on the meta device", exc_info=True)
         return None
