@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pytest_kernelpro.model import Value
 from pytest_kernelpro.target import Target
 
-# Traits are what the baseline stores: kinds of instruction, never counts. It leaves out those at these values.
+# Traits are what the baseline stores: kinds of instruction and rough sizes. It leaves out those at these values.
 SASS_TRAITS: dict[str, Value] = {
     "tensor_cores": "none",
     "mma_sites": 0,
@@ -22,6 +22,26 @@ SASS_TRAITS: dict[str, Value] = {
     "helpers": "none",
     "fp64": False,
     "debug_build": False,
+    "spill_percent": 0,
+    "mma_width": 0,
+    "fp64_results": False,
+    "bulk_stores": False,
+    "resident_warps": "none",
+    "atomics": "none",
+    "fences": "none",
+    "divisions": "none",
+    "maths": "none",
+    "coalescing": "none",
+    "bank_ways": 0,
+    "load_order": "none",
+}
+# Of how a kernel was launched. It has each only where the run could see it.
+LAUNCH_TRAITS: dict[str, Value] = {
+    "grid": "none",
+    "sizes": "none",
+    "copies": 0,
+    "graphs": 0,
+    "gave_up_compiling": False,
 }
 CPU_TRAITS: dict[str, Value] = {
     "vector_bits": 0,
@@ -35,6 +55,13 @@ CPU_TRAITS: dict[str, Value] = {
 CALL_TRAITS: dict[str, Value] = {"launches": 0, "host_syncs": 0, "transfers": 0}
 
 DERIVED = ("newest_mma", "oldest_mma", "available_mma", "widest_operand_bits", "narrowest_operand_bits")
+OF_CODE = {
+    "thread_registers": "Registers of a thread, rounded up to eight",
+    "thread_bytes": "What one pass through all its code loads and stores, for each thread",
+    "bytes_under_way": "What a thread asks for before it must wait; 0 unless the kernel lives by plain loads",
+    "has_loop": "Whether it has a loop",
+    "narrow_because": "For Triton's narrow loads: `few values` a thread, a computed `index`, or unproven `alignment`",
+}
 OF_A_CALL = {
     "time_us": "Its median time",
     "floor_us": "The time that the hardware allows",
@@ -113,7 +140,8 @@ COUNTERS = {
     "division_energy": "The same for exact divisions and roots",
 }
 CONTEXT = ("kernel", "arch", "origin", "bottleneck")
-NAMES = frozenset((*SASS_TRAITS, *CPU_TRAITS, *CALL_TRAITS, *DERIVED, *MEASURED, *TIMELINE, *COUNTERS, *CONTEXT))
+IN_A_BASELINE = (*SASS_TRAITS, *CPU_TRAITS, *LAUNCH_TRAITS, *CALL_TRAITS, *DERIVED)
+NAMES = frozenset((*IN_A_BASELINE, *OF_CODE, *MEASURED, *TIMELINE, *COUNTERS, *CONTEXT))
 
 _OPERAND_BITS = {"fp64": 64, "tf32": 32, "bf16": 16, "fp16": 16, "16-bit": 16, "fp8": 8, "int8": 8, "fp4": 4, "bit": 1}
 
@@ -124,6 +152,11 @@ def is_gpu(arch: str) -> bool:
 
 def default_traits(arch: str) -> dict[str, Value]:
     return SASS_TRAITS if is_gpu(arch) else CPU_TRAITS
+
+
+def stored_traits(arch: str) -> dict[str, Value]:
+    """All that a kernel's form may hold, with their defaults."""
+    return default_traits(arch) | LAUNCH_TRAITS
 
 
 def headroom(measured: Mapping[str, Value]) -> dict[str, Value]:

@@ -41,6 +41,17 @@ class Reading:
     traits: dict[str, Value]
     evidence: dict[str, Evidence] = field(default_factory=dict)
     instruction_mix: dict[str, int] = field(default_factory=dict)
+    # For advice. Harmless edits change them, so no baseline holds them.
+    facts: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LaunchShape:
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    # The size of its tensors, where the launch shows them.
+    data_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ example: |
   + total = tl.dot(a, b, total)
 shows: "{tensor_cores if newest_mma else 'no tensor cores'}{' and a scalar product' if newest_mma and scalar_dot != 'none' else ''}"
 evidence: [scalar_dot, tensor_cores, loads]
-supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP501, KP502, KP503, KP506, KP507, KP508, KP510, KP511]
+supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP115, KP117, KP118, KP119,
+  KP501, KP502, KP503, KP506, KP507, KP508, KP510, KP511]
 advice:
   when: >
     origin != 'library' and first(operand_reuse, 2) >= 2 and (

@@ -4,7 +4,8 @@ severity: high
 classes: [compute-bound, mixed]
 cause: >
   The kernel uses an earlier generation of tensor-core instruction than this GPU has. Hopper's wgmma and
-  Blackwell's tcgen05 need tiles of at least 64 rows and groups of four warps; smaller tiles fall back to mma.
+  Blackwell's tcgen05 need tiles of at least 64 rows and groups of four warps; smaller tiles fall back to mma. There is
+  no newer kind for fp64, nor for int8 on sm_103.
 fixes:
   - use tiles of at least 64 rows, typically 128 x 128 or 128 x 256, with 4 or 8 warps
   - in CUDA, build for sm_90a or sm_100a and use wgmma or tcgen05, most easily through CuTe
@@ -15,7 +16,9 @@ shows: "{tensor_cores}"
 evidence: [tensor_cores]
 supersedes: [KP502, KP506, KP511]
 advice:
-  when: origin != 'library' and 0 < newest_mma < available_mma
+  when: >
+    origin != 'library' and 0 < newest_mma < available_mma and 'fp64' not in tensor_cores
+    and not (arch == 'sm_103' and 'int8' in tensor_cores)
   message: "{kernel} uses an older kind of tensor-core instruction than {arch} has"
   gain: headroom
 regression:

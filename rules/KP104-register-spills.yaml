@@ -22,7 +22,8 @@ regression:
   when: >
     (now.spills == 'heavy' and was.spills in ('none', 'light')) or (now.spills == 'moderate' and was.spills == 'none')
     or (now.helpers == 'spilling' and was.helpers == 'in registers' and was.spills == 'none')
-  message: "{kernel} now spills registers to local memory on {arch}"
+    or now.spill_percent >= max(4 * was.spill_percent, 20)
+  message: "{kernel} now spills {'many more ' if was.spills != 'none' else ''}registers to local memory on {arch}"
 expect:
   name: no-spills
   holds: spills == 'none'

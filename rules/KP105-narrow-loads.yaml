@@ -3,11 +3,19 @@ name: narrow-loads
 severity: high
 cause: >
   Each thread loads a few bytes at a time where it could load 16. The compiler widens loads only when it can prove
-  that addresses are aligned and contiguous, and that a mask holds for the whole vector.
+  that addresses are aligned and contiguous, and that a mask holds for the whole vector. A few blocks that step through
+  small tiles wait for each step whatever its width, and get no such advice.
 fixes:
-  - let Triton specialise sizes and strides; a type annotation or do_not_specialize hides that they are 1 or multiples of 16
-  - state what you know with tl.multiple_of and tl.max_contiguous
-  - in CUDA, load float4 or uint4 from 16-byte aligned pointers
+  - do: give each thread eight values or more, with fewer warps or a larger block
+    when: narrow_because == 'few values'
+  - do: load a contiguous range, and select or shuffle afterwards; a computed or gathered index hides that values lie side by side
+    when: narrow_because == 'index'
+  - do: let Triton specialise sizes and strides; a type annotation or do_not_specialize hides that they are 1 or multiples of 16
+    when: narrow_because == 'alignment'
+  - do: state what you know with tl.multiple_of and tl.max_contiguous
+    when: narrow_because != 'few values'
+  - do: in CUDA, load float4 or uint4 from 16-byte aligned pointers
+    when: origin == 'cuda'
 example: |
   - def kernel(a_ptr, a_row: tl.int64, a_col: tl.int64, ...):
   + def kernel(a_ptr, a_row, a_col, ...):
@@ -15,7 +23,9 @@ shows: "{load_bits}-bit loads{', and narrow ones' if load_bits == 128 and first(
 evidence: [narrow_loop, loads]
 supersedes: [KP106, KP107, KP502]
 advice:
-  when: 0 < load_bits <= 16 and first(launch_us, time_us) > 10 and first(narrow_loads, 1) > 0.2
+  when: >
+    0 < load_bits <= 16 and first(launch_us, time_us) > 10 and first(narrow_loads, 1) > 0.2
+    and not first(narrow_because == 'few values' and has_loop and grid != 'fills', 0)
   message: "{kernel} loads only {load_bits} bits at a time"
   gain: headroom
 regression:

@@ -10,7 +10,7 @@ fixes:
 example: |
   - y[i] = 0.5 * x[i] + 0.1;
   + y[i] = 0.5f * x[i] + 0.1f;
-shows: "{'FP64 arithmetic' if first(fp64, float_bits == 64) else 'no FP64'}"
+shows: "{'FP64 arithmetic' if first(fp64 or fp64_results, fp64, float_bits == 64) else 'no FP64'}"
 evidence: [fp64]
 supersedes: [KP505]
 advice:
@@ -18,7 +18,10 @@ advice:
   message: "{kernel} computes in FP64 on {input_bits}-bit inputs"
   gain: headroom
 regression:
-  when: first(now.fp64 and not was.fp64, now.float_bits == 64 and was.float_bits == 32)
+  when: >
+    first(
+      (now.fp64 or first(now.fp64_results, 0)) and not (was.fp64 or first(was.fp64_results, 0)),
+      now.float_bits == 64 and was.float_bits == 32)
   message: "{kernel} now computes in FP64 on {arch}"
 expect:
   name: no-fp64

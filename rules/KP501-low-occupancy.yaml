@@ -6,9 +6,12 @@ cause: >
   Each SM holds too few warps to cover the wait for memory, and no unit is busy. Low occupancy alone is no fault: the
   best matrix kernels run at 15%.
 fixes:
-  - if shared memory is the limit, ask for less of it, with a smaller tile or fewer stages
-  - if the block's size or the number of blocks is, use blocks of 128 to 256 threads
-  - if registers are, keep fewer values alive, or set __launch_bounds__ or maxnreg
+  - do: ask for less shared memory, with a smaller tile or fewer stages
+    when: occupancy_limiter == 'shared memory'
+  - do: use blocks of 128 to 256 threads
+    when: occupancy_limiter not in ('shared memory', 'registers')
+  - do: keep fewer values alive, or set __launch_bounds__ or maxnreg
+    when: occupancy_limiter == 'registers'
 example: |
   - kernel<<<grid, 128, 96 << 10>>>(x, y);
   + kernel<<<grid, 128, 128 * sizeof(float4)>>>(x, y);

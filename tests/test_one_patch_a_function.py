@@ -31,8 +31,7 @@ ELSEWHERE = """
 
 @pytest.fixture
 def shapes(project):
-    # The loop also takes a batch of `b`, which the candidates below do not.
-    return project.copy("shapes").configure("assume = ['same-rank']")
+    return project.copy("shapes")
 
 
 def judge(project, code, *flags):
@@ -65,6 +64,7 @@ def test_one_patch_has_a_table_by_shape_and_updates_the_baselines_of_tests_that_
     for text in (outcome.output, offer.body, shapes.read("reports/kernelpro/index.html")):
         assert "1×32, 4096×32 float32" in text and "3×5, 7×5 float32" in text
     assert outcome.output.count(f"\n{PREFILL}\n") == 1
+    assert "warning: On another rank (512×32, 2×8×32 float32) the original works" in outcome.output
     assert shapes.command("git", "apply", *shapes.patches).returncode == 0
     after = shapes.run("--kernelpro-strict", "--kernelpro-budget=0", "-k", "not broken")
     assert after.status == 0 and not any(test["improvements"] for test in after.tests), after.output

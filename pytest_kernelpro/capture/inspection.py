@@ -12,13 +12,15 @@ from typing import Any
 
 from pytest_kernelpro.capture.frontends.frontend import Sample, Sighting, Wanted
 from pytest_kernelpro.capture.frontends.registry import frontends
+from pytest_kernelpro.capture.habits import Habits
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.metrics import default_traits, is_gpu
 from pytest_kernelpro.model import Evidence, Kernel, Reading
+from pytest_kernelpro.target import Target
 from pytest_kernelpro.targets import elf, names, reader
-from pytest_kernelpro.targets.nvidia import ptx
-from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.targets.nvidia import latency, ptx
+from pytest_kernelpro.wording import exception_line, size
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Inspector:
     ) -> None:
         self._project, self._globs, self._arches, self._cubin_of = project, globs, arches, cubin_of
         # By a kernel's name: the signatures that the baseline has of it.
+        self.habits = Habits()
         self.recorded_signatures: Callable[[str], list[dict[str, Any]]] = lambda _: []
 
     def inspect(
@@ -80,7 +83,10 @@ class Inspector:
             seen = sorted({names.qualified_name(sighting.symbol) for sighting in ran})
             found.gaps.append(f"no kernel matches kernels={list(self._globs)}; seen: {', '.join(seen[:8]) or 'none'}")
         samples = [_sample_of(sighting, found) if sampled else None for sighting in chosen]
-        found.kernels = _with_groups_merged(self._kernels(chosen, found))
+        found.kernels = [
+            self._with(kernel, self.habits.of_compiled_code()) if kernel.origin == "inductor" else kernel
+            for kernel in _with_groups_merged(self._kernels(chosen, found))
+        ]
         found.unpicked = self._kernels(_unpicked(chosen, samples), found)
         for sighting, sample in zip(chosen, samples, strict=True):
             self._note_toolchain(sighting, found)
@@ -100,8 +106,24 @@ class Inspector:
                 found.gaps.append(f"{names.qualified_name(sighting.symbol)} was not read: {reading}")
                 found.unread.add(name)
             else:
-                kernels.append(Kernel(name, sighting.arch, sighting.origin, reading, sighting.signature))
+                kernel = Kernel(name, sighting.arch, sighting.origin, reading, sighting.signature)
+                kernels.append(self._with(kernel, self._as_launched(sighting, reading)))
         return kernels
+
+    def _as_launched(self, sighting: Sighting, reading: Reading) -> Reading:
+        key, card = sighting.key or sighting.symbol, Target(sighting.arch).card
+        habits = self.habits.of_kernel(sighting.symbol)
+        if card and (shape := self.habits.shapes.get(key)):
+            habits.traits["grid"] = latency.grid(reading.facts, shape, card)
+            shared = f" and {size(shape.shared_bytes)} of shared memory" if shape.shared_bytes else ""
+            habits.evidence["grid"] = Evidence(f"{shape.blocks:,} blocks of {shape.threads} threads{shared}")
+        return habits
+
+    def _with(self, kernel: Kernel, more: Reading) -> Kernel:
+        old, localise = kernel.reading, self._project.localise
+        evidence = {topic: Evidence(seen.text, localise(seen.location)) for topic, seen in more.evidence.items()}
+        reading = dataclasses.replace(old, traits=old.traits | more.traits, evidence=old.evidence | evidence)
+        return dataclasses.replace(kernel, reading=reading)
 
     def _note_toolchain(self, sighting: Sighting, found: Inspection) -> None:
         is_native = sighting.origin in ("cuda", "cpu") and self.name_of(sighting) not in found.unread

@@ -1,5 +1,6 @@
 """Recording which kernels one test runs, and what each call puts on the device."""
 
+import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,9 +13,10 @@ from pytest_kernelpro.capture.frontends.frontend import Compiled, Listener
 from pytest_kernelpro.capture.frontends.frontend import Sighting as Sighting
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.registry import frontends
+from pytest_kernelpro.capture.habits import Habits, Sizes
 from pytest_kernelpro.capture.project import Caller, Project
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
+from pytest_kernelpro.model import CallLaunches, Evidence, LaunchShape, Location, Origin, Reading, Value
 
 _TRAIT_OF = {"launch": "launches", "graph": "launches", "sync": "host_syncs", "transfer": "transfers"}
 
@@ -45,6 +47,9 @@ class Recorder(Listener):
         self._paused = False
         self._just_launched = ""
         self.has_scopes = False
+        self.habits = Habits()
+        # Whether `copied` hears of every large copy.
+        self.sees_copies = False
         self.gaps: list[str] = []
         self.on_request: Callable[[LaunchRequest], None] | None = None
         self.on_triton_launch: Callable[[], None] = lambda: None
@@ -93,6 +98,7 @@ class Recorder(Listener):
                 yield
             finally:
                 self._entry = None
+                self.habits.end()
 
     @contextmanager
     def scope(self, name: str, *, counted: bool = True, arch: str = "") -> Iterator[Tally]:
@@ -151,6 +157,27 @@ class Recorder(Listener):
             seen[key] = Sighting.of(kernel, from_project=own)
             self._just_launched = kernel.name
 
+    def shaped(self, key: str, describe: Callable[[], tuple[LaunchShape, Sizes]]) -> None:
+        if self._paused or not (sighting := self._seen[self.in_scope].get(key)):
+            return
+        shape, sizes = describe()
+        self.habits.launched(key, sighting.symbol, shape, sizes)
+        if self.sees_copies and (caller := self._caller()) and caller.entry:
+            self.habits.launched_in(caller.entry, sighting.symbol, shape)
+
+    def copied(self, storage: object) -> None:
+        """With the new memory of a large copy or cast on the device."""
+        if (caller := self._caller()) and caller.entry:
+            self.habits.copied_in(caller.entry, storage, caller.location)
+
+    def graph_ran(self, code: CodeType) -> None:
+        if self._caller():
+            self.habits.graph_ran(code.co_filename, code.co_name)
+
+    def gave_up_compiling(self, code: CodeType) -> None:
+        if not self._paused:
+            self.habits.fell_to_eager(Location(code.co_filename, code.co_firstlineno))
+
     def compiled_cpu_code_ran(self, library: Path) -> None:
         if str(library) not in self._seen[self.in_scope] and self._caller():
             self._seen[self.in_scope][str(library)] = Sighting("kernel", "inductor", platform.machine(), library)
@@ -171,6 +198,8 @@ class Recorder(Listener):
                 "inductor" if caller.in_inductor else "library" if cupti.launched_by_vendor_library(symbol) else "cuda"
             )
             seen[symbol] = Sighting(symbol, origin, self._arch, None)
+        if not is_reported and seen[symbol].origin == "cuda" and grid:
+            self.habits.launched(symbol, symbol, LaunchShape(math.prod(grid[:3]), math.prod(grid[3:6])), {})
         if tally and (is_reported or seen[symbol].origin != "library"):
             tally.has_own_kernel = True
 
@@ -185,3 +214,13 @@ class Recorder(Listener):
 def report_cpu_code(library: Path) -> None:
     if isinstance(recorder := triton_adapter.state.listener, Recorder):
         recorder.compiled_cpu_code_ran(library)
+
+
+def report_graph(code: CodeType) -> None:
+    if isinstance(recorder := triton_adapter.state.listener, Recorder):
+        recorder.graph_ran(code)
+
+
+def report_giving_up(code: CodeType) -> None:
+    if isinstance(recorder := triton_adapter.state.listener, Recorder):
+        recorder.gave_up_compiling(code)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -140,6 +141,40 @@ def on_compiled_cpu_code(report: Callable[[Path], None]) -> None:
         CompiledFxGraph.__call__ = report_then_run  # type: ignore[method-assign, assignment]
 
     when_imported("torch._inductor.output_code", install)
+
+
+def on_compiled_graphs(ran: Callable[[CodeType], None], gave_up: Callable[[CodeType], None]) -> None:
+    """Report the function, or the part after a break, that a graph stands for; and one at the recompile limit."""
+
+    def watch_graphs() -> None:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        run, inside = CompiledFxGraph.__call__, (str(Path(torch.__file__).parent), __file__, "<")
+
+        @functools.wraps(run)
+        def report_then_run(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            frame = sys._getframe()
+            while frame.f_back and frame.f_code.co_filename.startswith(inside):
+                frame = frame.f_back
+            ran(frame.f_code)
+            return run(graph, *args, **kwargs)
+
+        CompiledFxGraph.__call__ = report_then_run  # type: ignore[method-assign, assignment]
+
+    def watch_the_limit() -> None:
+        frames: Any = sys.modules["torch._dynamo.convert_frame"]
+        exceeds = frames.exceeds_recompile_limit
+
+        def report_if_exceeded(*args: Any, **kwargs: Any) -> Any:
+            answer = exceeds(*args, **kwargs)
+            if answer[0] and isinstance(code := sys._getframe(1).f_locals.get("code"), CodeType):
+                gave_up(code)
+            return answer
+
+        frames.exceeds_recompile_limit = report_if_exceeded
+
+    when_imported("torch._inductor.output_code", watch_graphs)
+    when_imported("torch._dynamo.convert_frame", watch_the_limit)
 
 
 def _cpp_libraries(entry: Any) -> list[Path]:

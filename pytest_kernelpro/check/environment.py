@@ -12,7 +12,7 @@ from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.frontends import cupti
 from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.recorder import report_cpu_code
+from pytest_kernelpro.capture.recorder import report_cpu_code, report_giving_up, report_graph
 from pytest_kernelpro.capture.stand_in.gpu import StandInGpu
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import NotChecked
@@ -43,6 +43,7 @@ class Environment:
         for frontend in frontends(self.tracer):
             frontend.install(self.stand_in)
         torch_adapter.on_compiled_cpu_code(report_cpu_code)
+        torch_adapter.on_compiled_graphs(report_graph, report_giving_up)
 
     def resume_tracing(self) -> None:
         try:

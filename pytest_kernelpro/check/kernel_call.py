@@ -27,6 +27,8 @@ from pytest_kernelpro.wording import exception_line
 
 _log = logging.getLogger(__name__)
 _PROFILE_SECONDS = 0.1
+# CPU code that takes this many times as long as a copy of its bytes does not wait for them.
+_FAR_FROM_A_COPY = 32
 NOT_YET_READ = "the run ended before they were read"
 
 
@@ -185,7 +187,11 @@ class KernelCall:
         unknown = not flops and (has_tensor_cores or has_scalar_product)
         if unknown or not self.bytes_moved:
             return None
-        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
+        roof = roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
+        if not flops and taken_us > _FAR_FROM_A_COPY * roof.floor_us and any(k.origin == "cpu" for k in kernels):
+            self.notes.append(f"{self.name} has no roofline: its own arithmetic, which is not counted, takes its time")
+            return None
+        return roof
 
     def metrics(self) -> dict[str, Value]:
         """Those that hold for any version of the kernel, and this one's time."""

@@ -66,6 +66,7 @@ class Watch:
         self.recorder = Recorder(environment.project, code_of(settings.reference), environment.tracer, arch)
         self.inspector = Inspector(environment.project, settings.kernels, environment.gpu_arches, environment.cubin_of)
         self.inspector.recorded_signatures = functools.cache(functools.partial(_recorded_signatures, test_file))
+        self.inspector.habits = self.recorder.habits
         self.calls: list[KernelCall] = []
         self.findings: list[Finding] = []
         self.notes: list[str] = []
@@ -79,6 +80,7 @@ class Watch:
         self._launches: list[KernelCall] = []
         if environment.stand_in:
             self.recorder.on_triton_launch = self._values_become_unknown
+            self.recorder.sees_copies = True
         elif settings.optimize or settings.against or time_launches:
             self.recorder.on_request = self._on_launch_request
 
@@ -87,7 +89,7 @@ class Watch:
         pytest_kernelpro._region_openers.append(self._region)
         stand_in = self.environment.stand_in
         try:
-            with self.recorder.recording(), stand_in.sparing() if stand_in else nullcontext():
+            with self.recorder.recording(), stand_in.sparing(self.recorder.copied) if stand_in else nullcontext():
                 yield
         finally:
             pytest_kernelpro._region_openers.pop()

@@ -1,13 +1,24 @@
 """Rules in words: one for `kernelpro explain`, and all of them as docs/rules.md."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pytest_kernelpro.diagnose.rule import Rule
-from pytest_kernelpro.metrics import CALL_TRAITS, COUNTERS, CPU_TRAITS, DERIVED, OF_A_CALL, SASS_TRAITS, TIMELINE
+from pytest_kernelpro.metrics import (
+    CALL_TRAITS,
+    COUNTERS,
+    CPU_TRAITS,
+    DERIVED,
+    LAUNCH_TRAITS,
+    OF_A_CALL,
+    OF_CODE,
+    SASS_TRAITS,
+    TIMELINE,
+)
 
 _SOURCES = {
-    "GPU code": (*SASS_TRAITS, *DERIVED),
+    "GPU code": (*SASS_TRAITS, *DERIVED, *OF_CODE),
+    "its launches": tuple(LAUNCH_TRAITS),
     "CPU code": tuple(CPU_TRAITS),
     "launch counts": tuple(CALL_TRAITS),
     "a timed call": tuple(OF_A_CALL),
@@ -43,9 +54,15 @@ def _facts(rule: Rule, quote: str = "") -> dict[str, str]:
     return {label: fact for label, fact in facts.items() if fact}
 
 
+def _fixes(rule: Rule, escape: Callable[[str], str] = str, quote: str = "") -> Iterator[str]:
+    for number, fix in enumerate(rule.fixes, 1):
+        condition = f" (if {quote}{rule.conditions[fix].text}{quote})" if fix in rule.conditions else ""
+        yield f"{number}. {escape(fix)}{condition}"
+
+
 def explanation(rule: Rule) -> str:
     parts = [f"{rule.code} {rule.name} ({rule.severity})", textwrap.fill(rule.cause, 100)]
-    parts.append("Fixes:\n" + "\n".join(f"  {number}. {fix}" for number, fix in enumerate(rule.fixes, 1)))
+    parts.append("Fixes:\n" + "\n".join(f"  {fix}" for fix in _fixes(rule)))
     parts += [f"Example:\n{textwrap.indent(rule.example, '  ')}"] if rule.example else []
     parts.append("\n".join(f"{label}: {fact}" for label, fact in _facts(rule).items()))
     return "\n\n".join(parts).rstrip()
@@ -69,11 +86,12 @@ def _blocks(rules: list[Rule]) -> Iterator[str]:
     for rule in rules:
         yield f"## {rule.code} {rule.name}"
         yield _plain(rule.cause)
-        yield "\n".join(f"{number}. {_plain(fix)}" for number, fix in enumerate(rule.fixes, 1))
+        yield "\n".join(_fixes(rule, _plain, "`"))
         yield from [f"```diff\n{rule.example}\n```"] if rule.example else []
         yield "\n".join(f"- {label}: {fact}" for label, fact in _facts(rule, "`").items())
     yield "## Metrics"
     yield "Shares run from 0 to 1. The traits of machine code and the launch counts are those in a baseline."
+    yield _table("Of GPU code, beside its traits", OF_CODE)
     yield _table("Of a timed call", OF_A_CALL)
     yield _table("Of its timeline", TIMELINE)
     yield _table("Of one launch, from ncu", COUNTERS)

@@ -2,15 +2,15 @@
 
 import re
 import typing
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_kernelpro.diagnose.expression import Expression, Template
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.metrics import CALL_TRAITS, CPU_TRAITS, DERIVED, NAMES, SASS_TRAITS
-from pytest_kernelpro.model import Bottleneck, Severity
+from pytest_kernelpro.metrics import IN_A_BASELINE, NAMES
+from pytest_kernelpro.model import Bottleneck, Severity, Value
 from pytest_kernelpro.wording import unknown_name
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _SECTIONS = {
     "expect": ("name", "holds", "of"),
 }
 _BOTH_SIDES = frozenset({"kernel", "arch", *(f"{side}.{name}" for side in ("was", "now") for name in NAMES)})
-_IN_A_BASELINE = frozenset({"kernel", "arch", *SASS_TRAITS, *CPU_TRAITS, *CALL_TRAITS, *DERIVED})
+_IN_A_BASELINE = frozenset({"kernel", "arch", *IN_A_BASELINE})
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,13 @@ class Rule:
     advice: Trigger | None
     regression: Trigger | None
     expect: Expectation | None
+    # For each fix that is a cure only in some cases: when it is.
+    conditions: dict[str, Expression] = field(default_factory=dict, compare=False)
+
+    def fixes_for(self, metrics: Mapping[str, Value]) -> tuple[str, ...]:
+        """First those that the evidence points to, and none that it rules out."""
+        verdicts = {fix: self.conditions[fix].holds(metrics) if fix in self.conditions else None for fix in self.fixes}
+        return tuple(fix for wanted in (True, None) for fix in self.fixes if verdicts[fix] is wanted) or self.fixes
 
 
 class _Section:
@@ -100,12 +107,26 @@ class _Section:
     def optional(self, key: str, convert: Callable[[str], T]) -> T | None:
         return self.required(key, convert) if key in self._values else None
 
-    def several(self, key: str, convert: Callable[[str], T], *, required: bool = False) -> tuple[T, ...]:
+    def _items(self, key: str, *, required: bool) -> list[Any]:
         node = self._values.get(key)
         items = [] if node is None else node.value if node.id == "sequence" else [node]
         if required and not items:
             raise self._error(node or self._node, f"'{key}' is missing")
-        return tuple(self._convert(key, item, convert) for item in items)
+        return items
+
+    def several(self, key: str, convert: Callable[[str], T], *, required: bool = False) -> tuple[T, ...]:
+        return tuple(self._convert(key, item, convert) for item in self._items(key, required=required))
+
+    def fixes(self) -> dict[str, Expression | None]:
+        """Each is a text, or a mapping with the text as `do` and its condition as `when`."""
+        found: dict[str, Expression | None] = {}
+        for item in self._items("fixes", required=True):
+            if item.id == "mapping" and {str(key.value).lower() for key, _ in item.value} & {"do", "when"}:
+                fix = _Section(self._path, item, ("do", "when"))
+                found[fix.required("do", _prose)] = fix.required("when", lambda text: Expression(text, NAMES))
+            else:
+                found[self._convert("fixes", item, _prose)] = None
+        return found
 
     def section(self, key: str) -> "_Section | None":
         return _Section(self._path, self._values[key], _SECTIONS[key]) if key in self._values else None
@@ -191,7 +212,8 @@ def load_rule(path: Path) -> Rule:
         name=top.required("name", str.lower),
         severity=top.required("severity", _one_of("severity", SEVERITIES)),
         cause=top.required("cause", _prose),
-        fixes=top.several("fixes", _prose, required=True),
+        fixes=tuple(fixes := top.fixes()),
+        conditions={fix: condition for fix, condition in fixes.items() if condition},
         example=top.optional("example", str) or "",
         classes=top.several("classes", _one_of("class", typing.get_args(Bottleneck))),
         supersedes=top.several("supersedes", _code),

@@ -36,7 +36,7 @@ class Subject:
 
     @classmethod
     def of(cls, name: str, arch: str, reading: Reading, **more: Value) -> "Subject":
-        metrics = {**with_derived(reading.traits, arch), "kernel": name, **headroom(more), **more}
+        metrics = {**reading.facts, **with_derived(reading.traits, arch), "kernel": name, **headroom(more), **more}
         return cls(name, metrics, reading.evidence, traits=reading.traits)
 
 
@@ -222,4 +222,5 @@ def _shown(rule: Rule, subject: Subject) -> str:
 def _about(rule: Rule, subject: Subject, message: str, **details: Any) -> Finding:
     evidence = next((subject.evidence[topic] for topic in rule.evidence if topic in subject.evidence), Evidence(""))
     now = ": ".join(filter(None, (_shown(rule, subject), evidence.text)))
-    return _finding(rule, message, subject=subject.name, location=evidence.location, now=now, **details)
+    finding = _finding(rule, message, subject=subject.name, location=evidence.location, now=now, **details)
+    return dataclasses.replace(finding, help=rule.fixes_for(subject.metrics))

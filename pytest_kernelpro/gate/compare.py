@@ -9,6 +9,11 @@ from pytest_kernelpro.gate.entry import READER, Entry, Form, Recorded
 from pytest_kernelpro.gate.gaps import Gap, GapKind
 from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
 
+# No other configuration would change these.
+_OF_EVERY_BUILD = ("sizes", "copies")
+# The first release took a bulk store for a load, so what it recorded of these is no yardstick for such a kernel.
+_OF_ACCESSES = ("load_bits", "store_bits", "async_copies", "async_sites", "tile_copies", "wide_loops", "narrow_loops")
+
 
 @dataclass
 class GateResult:
@@ -75,8 +80,10 @@ class Gate:
 
     def _regressions(self, name: str, was: Form | Reading, now: Form | Reading) -> list[Finding]:
         """A trait that one side lacks, because an earlier release recorded it, counts as unchanged."""
-        evidence = now.evidence if isinstance(now, Reading) else {}
-        before, after = Reading(now.traits | was.traits), Reading(was.traits | now.traits, evidence)
+        seen = now if isinstance(now, Reading) else Reading({})
+        was_misread = now.traits.get("bulk_stores") and "bulk_stores" not in was.traits
+        known = {name: value for name, value in was.traits.items() if not (was_misread and name in _OF_ACCESSES)}
+        before, after = Reading(now.traits | known), dataclasses.replace(seen, traits=was.traits | now.traits)
         return self.rules.regressions(Subject.of(name, self.arch, before), Subject.of(name, self.arch, after))
 
     def _successors(self, gone: dict[str, Recorded], new: dict[str, list[Kernel]]) -> dict[str, str]:
@@ -86,6 +93,8 @@ class Gate:
             for old, recorded in gone.items()
             for name, kernels in new.items()
             if kernels[0].origin != "library"
+            and not _is_empty(kernels[0].origin, kernels[0].reading.traits)
+            and not _is_empty(recorded.origin, recorded.forms[0].traits)
         )
         successors: dict[str, str] = {}
         for _, old, name in pairs:
@@ -109,7 +118,9 @@ class Gate:
             ]
         findings = {finding.code: finding for finding in self._by_signature(recorded, builds)}
         for form, options in lost:
-            if all(self._regressions(name, form, reading) for reading in options) and not self._could_win(name, form):
+            if all(self._regressions(name, form, reading) for reading in options) and not self._could_win(
+                builds[0], form
+            ):
                 nearest = min(options, key=lambda reading: _difference(form, reading))
                 findings |= {finding.code: finding for finding in self._regressions(name, form, nearest)}
         result.findings += findings.values()
@@ -130,9 +141,11 @@ class Gate:
         """The usual case, for which the rules need to run only once."""
         return form.traits == reading.traits and not self._regressions(name, form, reading)
 
-    def _could_win(self, name: str, form: Form) -> bool:
+    def _could_win(self, kernel: Kernel, form: Form) -> bool:
         """Another autotune winner is no regression while a configuration as good as the old one is still offered."""
-        return any(not self._regressions(name, form, reading) for reading in self.alternatives(name))
+        of_all = {name: value for name, value in kernel.reading.traits.items() if name in _OF_EVERY_BUILD}
+        others = (Reading(reading.traits | of_all) for reading in self.alternatives(kernel.name))
+        return any(not self._regressions(kernel.name, form, reading) for reading in others)
 
     def _note_improvement(self, name: str, forms: Sequence[Form], reading: Reading, result: GateResult) -> None:
         undone = [self._regressions(name, reading, form) for form in forms]
@@ -160,11 +173,17 @@ class Gate:
 def _is_incidental(origin: str, traits: dict[str, Value]) -> bool:
     """Library kernels come and go with harmless edits; only their matrix work has to stay.
 
-    So do a built file's functions that have no loop.
+    So do a built file's functions that have no loop, and kernels that do nothing.
     """
     if origin == "cpu":
         return not (traits.get("vector_loops") or traits.get("scalar_loops"))
-    return origin == "library" and traits.get("tensor_cores") == "none"
+    return (origin == "library" and traits.get("tensor_cores") == "none") or _is_empty(origin, traits)
+
+
+def _is_empty(origin: str, traits: dict[str, Value]) -> bool:
+    """As the kernel that CUB's header adds to every file."""
+    does_nothing = {"load_bits": 0, "store_bits": 0, "tensor_cores": "none"}
+    return origin == "cuda" and does_nothing.items() <= traits.items() and traits.get("atomics", "none") == "none"
 
 
 def _difference(form: Form, reading: Reading) -> int:

@@ -13,6 +13,15 @@ from pytest_kernelpro.model import CallLaunches, Kernel, Origin, Value
 READER, READER_VERSION = "reader", "2"
 # In place of an architecture: a merge has left two versions of the test's entry, or only part of one.
 UNSETTLED = "unsettled"
+# Every baseline knows these, and format 1 knows no others.
+FIRST_TRAITS = frozenset(
+    (
+        *("tensor_cores", "mma_sites", "scalar_dot", "load_bits", "store_bits", "async_copies", "async_sites"),
+        *("tile_copies", "wide_loops", "narrow_loops", "serialised_mma", "spills", "helpers", "fp64", "debug_build"),
+        *("vector_bits", "vector_loops", "scalar_loops", "scalar_reduction", "loop_calls", "vector_loads"),
+        *("float_bits", "launches", "host_syncs", "transfers"),
+    )
+)
 
 
 @dataclass(frozen=True)

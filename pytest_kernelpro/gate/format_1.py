@@ -5,20 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_kernelpro.gate import stored_values as stored
-from pytest_kernelpro.gate.entry import Baseline, Entry, Form, Recorded
+from pytest_kernelpro.gate.entry import FIRST_TRAITS, Baseline, Entry, Form, Recorded
 from pytest_kernelpro.gate.stored_values import typed
 from pytest_kernelpro.metrics import CALL_TRAITS, default_traits
 from pytest_kernelpro.model import Value
-
-# Those that a file leaves out when they have their default. A trait that was added later is unknown to it.
-_TRAITS = frozenset(
-    (
-        *("tensor_cores", "mma_sites", "scalar_dot", "load_bits", "store_bits", "async_copies", "async_sites"),
-        *("tile_copies", "wide_loops", "narrow_loops", "serialised_mma", "spills", "helpers", "fp64", "debug_build"),
-        *("vector_bits", "vector_loops", "scalar_loops", "scalar_reduction", "loop_calls", "vector_loads"),
-        *("float_bits", "launches", "host_syncs", "transfers"),
-    )
-)
 
 
 def parse(top: dict[str, Any]) -> Baseline:
@@ -35,7 +25,7 @@ def _entries(data: Any, test: str) -> dict[str, Entry]:
 
 def _traits(data: Any, defaults: Mapping[str, Value], place: str) -> dict[str, Value]:
     given = {name: value for name, value in typed(data, dict, place).items() if name != "signature"}
-    return stored.traits(given, defaults, _TRAITS, place)
+    return stored.traits(given, defaults, FIRST_TRAITS, place)
 
 
 def _form(data: Any, arch: str, place: str) -> Form:
@@ -64,7 +54,11 @@ def _forms_json(kernel: Recorded, arch: str) -> list[dict[str, Any]]:
     """Of forms with equal traits, the first."""
     forms: dict[str, dict[str, Any]] = {}
     for form in kernel.forms:
-        traits = {name: value for name, value in form.traits.items() if value != default_traits(arch)[name]}
+        traits = {
+            name: value
+            for name, value in form.traits.items()
+            if name in FIRST_TRAITS and value != default_traits(arch)[name]
+        }
         forms.setdefault(
             str(sorted(traits.items())), traits | ({"signature": form.signature} if form.signature else {})
         )

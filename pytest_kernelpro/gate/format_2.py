@@ -12,7 +12,7 @@ from pytest_kernelpro.gate.entry import UNSETTLED, Baseline, Entry, Form, Record
 from pytest_kernelpro.gate.packed_signature import pack, unpack
 from pytest_kernelpro.gate.records import WIDTH, Missing, Section, lay_out, rows_of
 from pytest_kernelpro.gate.stored_values import typed
-from pytest_kernelpro.metrics import CALL_TRAITS, default_traits
+from pytest_kernelpro.metrics import CALL_TRAITS, stored_traits
 from pytest_kernelpro.model import Value
 
 _SECTIONS = {"forms": dict, "setups": dict, "runs": list, "signatures": list, "names": list}
@@ -58,7 +58,7 @@ class _Writer:
         words = [self.sections["setups"].add({key: value for key, value in setup.items() if value})]
         for name, kernel in sorted(entry.kernels.items()):
             for number, form in enumerate(kernel.forms):
-                word = self._form({"kernel": name, "origin": kernel.origin}, form.traits, default_traits(arch))
+                word = self._form({"kernel": name, "origin": kernel.origin}, form.traits, stored_traits(arch))
                 word += f":{self._signature(form.signature)}" if form.signature else ""
                 more = 0 if number else kernel.builds - len(kernel.forms)
                 words.append(f"{word}+{more}" if more > 0 else word)
@@ -137,7 +137,7 @@ class _Reader:
                 continue
             name = typed(form.pop("kernel", None), str, f"{here} > kernel")
             before = entry.kernels.get(name, Recorded(stored.origin(form.pop("origin", None), here), 0, ()))
-            new = Form(stored.traits(form, default_traits(arch), read, here), self._signature(match[2]))
+            new = Form(stored.traits(form, stored_traits(arch), read, here), self._signature(match[2]))
             entry.kernels[name] = Recorded(before.origin, before.builds + 1 + int(match[3] or 0), (*before.forms, new))
         return arch, entry
 

@@ -6,7 +6,7 @@ Values decide, and then ids. What a case launches decides last: that may be the 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
-from pytest_kernelpro.gate.entry import Baseline, Entry, digest
+from pytest_kernelpro.gate.entry import FIRST_TRAITS, Baseline, Entry, Form, digest
 from pytest_kernelpro.gate.format_2 import set_aside
 
 
@@ -14,11 +14,14 @@ def function_of(test: str) -> str:
     return test.partition("[")[0]
 
 
+def _identity(form: Form) -> str:
+    return digest(form.signature or {name: value for name, value in form.traits.items() if name in FIRST_TRAITS})
+
+
 def launched(entry: Entry, arch: str) -> str:
     """Equal for cases that launch the same. A kernel with no signature is known only by its code."""
     kernels = {
-        name: [kernel.builds, sorted(digest(form.signature or form.traits) for form in kernel.forms)]
-        for name, kernel in entry.kernels.items()
+        name: [kernel.builds, sorted(set(map(_identity, kernel.forms)))] for name, kernel in entry.kernels.items()
     }
     return digest([arch, kernels, entry.calls])
 

@@ -43,4 +43,4 @@ def _in_words(finding: Finding, rules: Rulebook) -> str:
     rule = rules.find(finding.code)
     place = f" At `{finding.location.text}`." if finding.location and finding.location.text else ""
     gain = f" Mending it may give {finding.expected_gain:.1f}×." if finding.expected_gain else ""
-    return f"{finding.severity}: {finding.message}.{place} {rule.cause}{gain} Fixes: {'; '.join(rule.fixes)}."
+    return f"{finding.severity}: {finding.message}.{place} {rule.cause}{gain} Fixes: {'; '.join(finding.help)}."

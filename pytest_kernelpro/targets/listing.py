@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -101,6 +101,13 @@ class ControlFlow:
 
     def dominates(self, above: int, block: int) -> bool:
         return 0 <= self._visit_order[block] - self._visit_order[above] < self._subtree_size[above]
+
+    def dominators_of(self, block: int) -> Iterator[int]:
+        """Itself first, and the entry last."""
+        above: int | None = block
+        while above is not None:
+            yield above
+            above = next(iter(self._dominator_tree.pred[above]), None)
 
     def branch_arms(self) -> list[int]:
         """Blocks that only one side of a branch leads to."""

@@ -18,6 +18,7 @@ from pytest_kernelpro.storage import cache_folder, write_atomically
 from pytest_kernelpro.targets.cpu import objdump
 from pytest_kernelpro.targets.cpu.cpu_traits import read_cpu
 from pytest_kernelpro.targets.elf import cpu_layout, cubin_functions
+from pytest_kernelpro.targets.nvidia import ptx
 from pytest_kernelpro.targets.nvidia.sass_traits import read_sass
 
 
@@ -57,8 +58,8 @@ def disassemble_cubin(cubin: bytes, symbol: str) -> str:
 
 def read_cubin(cubin: bytes, symbol: str, *, tiled: bool = False) -> Reading:
     def read() -> Reading:
-        # With line information a cubin embeds its PTX, the only place that names a tcgen05 product's type.
-        return read_sass(disassemble_cubin(cubin, symbol), symbol, tiled=tiled, tcgen05_tf32=b"kind::tf32" in cubin)
+        tf32 = ptx.multiplies_tf32(cubin, symbol)
+        return read_sass(disassemble_cubin(cubin, symbol), symbol, tiled=tiled, tcgen05_tf32=tf32)
 
     return _cached(cubin, f"{symbol} {tiled}", read)
 

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from pytest_kernelpro.capture.frontends.cupti import Event
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
-from pytest_kernelpro.model import Origin
+from pytest_kernelpro.capture.habits import Sizes
+from pytest_kernelpro.model import LaunchShape, Origin
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class Listener:
 
         `direct` is for a compiled kernel that was launched without its JIT function, as Inductor may do.
         """
+
+    def shaped(self, key: str, describe: Callable[[], tuple[LaunchShape, Sizes]]) -> None:
+        """After `launched`, from a frontend that knows the launch's grid."""
 
     def trial(self) -> AbstractContextManager[None]:
         """Entered while an autotuner tries a configuration."""

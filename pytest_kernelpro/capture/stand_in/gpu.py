@@ -58,8 +58,9 @@ class StandInGpu(Progress, TorchFunctionMode):
         self._operators.kernels.install()
         self.__enter__()
 
-    def sparing(self) -> AbstractContextManager[Any]:
+    def sparing(self, on_copy: Callable[[object], None] = lambda _: None) -> AbstractContextManager[Any]:
         """Inside it, large computations on the pretended GPU are left out where their values cannot matter."""
+        self._operators.on_copy = on_copy
         return self._operators.watching()
 
     def is_for_want_of_a_gpu(self, error: BaseException, *, native_launches: bool) -> bool:

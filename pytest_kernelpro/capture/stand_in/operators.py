@@ -9,12 +9,15 @@ import torch
 
 from pytest_kernelpro.capture import dispatcher_adapter as dispatcher
 from pytest_kernelpro.capture import torch_adapter
+from pytest_kernelpro.capture.habits import LARGE_COPY_BYTES
 from pytest_kernelpro.capture.stand_in import skipped_work
 from pytest_kernelpro.capture.stand_in.marks import UNKNOWN, set_mark, tensors_among
 from pytest_kernelpro.capture.stand_in.progress import Progress
 from pytest_kernelpro.capture.stand_in.registered_kernels import RegisteredKernels
+from pytest_kernelpro.capture.tensors import is_plain
 
 _SINGULAR = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+_COPIES = ("aten::clone", "aten::_to_copy")
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 
@@ -26,6 +29,8 @@ class Operators:
         # Whether the dispatcher has the mode switched off, to let it handle an operator.
         self._is_handling = False
         self._subclasses_are_heard = True
+        # Given the new memory of each large copy or cast on the device.
+        self.on_copy: Callable[[object], None] = lambda _: None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -79,6 +84,8 @@ class Operators:
         else:
             with self.kernels.calling(False):
                 result, is_unknown = self._run_or_leave_out(operator, args, kwargs, inputs, is_unknown)
+            if name in _COPIES and self.kernels.on_gpu and is_plain(result) and result.nbytes >= LARGE_COPY_BYTES:
+                self.on_copy(result.untyped_storage())
         if is_unknown and torch_adapter.moves_data(operator):
             self._progress.values_unknown = True
             set_mark(tensors_among([result, *dispatcher.written_arguments(operator, args, kwargs)]), UNKNOWN)

@@ -1,4 +1,4 @@
-"""Mending the source lines of a Triton kernel's loads."""
+"""What only PTX tells: the true source lines of a Triton kernel's loads, and the type of a tcgen05 product."""
 
 import dataclasses
 import re
@@ -11,6 +11,22 @@ _LOAD_BLOCK = re.compile(
     r"(?:\s*mov[^\n]*\n)?\s*(?:@\S+ )?ld\.global\S*?(?:\.v(\d))?\.b(\d+)"
 )
 _COMMONEST_LOAD = re.compile(r"\d+ LDG\.E(?:\.[US]?(\d+))?")
+
+
+def multiplies_tf32(cubin: bytes, symbol: str) -> bool:
+    """With line information a cubin embeds its PTX. That holds the file's other kernels too."""
+    if b"kind::tf32" not in cubin:
+        return False
+    parts = re.split(rb"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)", cubin)
+    bodies: dict[bytes, bytes] = {}
+    for name, body in zip(parts[1::2], parts[2::2], strict=True):
+        bodies[name] = bodies.get(name, b"") + body
+    reached, waiting = set(), [symbol.encode()]
+    while waiting:
+        reached.add(name := waiting.pop())
+        called = re.findall(rb"\bcall\S*[\s\0]+(?:\([^)]*\),[\s\0]*)?([\w$]+)", bodies.get(name, b""))
+        waiting += set(called) - reached
+    return any(b"kind::tf32" in bodies.get(name, b"") for name in reached)
 
 
 def true_location(seen: Evidence, ptx: str) -> Location | None:

@@ -2,13 +2,14 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.model import Location
 from pytest_kernelpro.targets.listing import ControlFlow, Instruction, users_places
+from pytest_kernelpro.targets.nvidia.accesses import data_loads
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
 _LABEL = re.compile(r"([\w.$]+):\s*$")
@@ -31,6 +32,29 @@ class HotCode:
     # The device functions that loops call. They are among the code outside loops too.
     called_in_loops: list[Instruction] = field(default_factory=list)
     flow: ControlFlow | None = None
+    # By the branch or call that leads to one: its opcodes, and the helpers that it calls.
+    slow_paths: dict[Instruction, str] = field(default_factory=dict)
+
+    @property
+    def inner_loops(self) -> list[list[Instruction]]:
+        return [level for loop, level in zip(self.loops, self.loop_levels, strict=True) if len(loop) == len(level)]
+
+    @cached_property
+    def streaming_loops(self) -> list[list[Instruction]]:
+        """The own instructions of each loop that loads data, and holds no other loop that does."""
+        pairs = zip(self.loops, self.loop_levels, strict=True)
+        return [level for loop, level in pairs if 0 < len(data_loads(level)) == len(data_loads(loop))]
+
+    def header_of(self, loop: Sequence[Instruction]) -> Instruction:
+        assert self.flow
+        blocks = {self._block_of[instruction] for instruction in loop}
+        return self.flow.blocks[[block for block in self.flow.dominators_of(min(blocks)) if block in blocks][-1]][0]
+
+    def in_blocks(self, region: Sequence[Instruction], is_wanted: Callable[[Instruction], bool]) -> list[Instruction]:
+        """Those of the region whose block has an unguarded instruction that is wanted."""
+        samples = {self._block_of[instruction]: instruction for instruction in region if not instruction.guard}
+        wanted = {block for block, instruction in samples.items() if is_wanted(instruction)}
+        return [instruction for instruction in region if self._block_of[instruction] in wanted]
 
     @cached_property
     def _block_of(self) -> dict[Instruction, int]:
@@ -96,14 +120,15 @@ def hot_code(text: str, symbol: str) -> HotCode:
     if entry >= len(listing):
         raise NotChecked(f"nvdisasm printed no instructions for {symbol}")
     flow = ControlFlow(listing, entry)
-    cold = {arm for arm in flow.branch_arms() if _is_slow_path(flow, arm)}
+    bodies = flow.loops()
+    cold = {arm for arm in flow.branch_arms() if _is_slow_path(flow, arm, bodies)}
     hot = flow.reachable_without(cold)
     instructions = flow.instructions(hot)
     if not any(instruction.stem in ("EXIT", "BPT") for instruction in flow.instructions(flow.graph)):
         raise NotChecked(f"the disassembly of {symbol} is cut short: it never exits")
     loops, levels = [], []
     looped: set[int] = set()
-    for body in flow.loops():
+    for body in bodies:
         if body & hot:
             loops.append(flow.instructions(body & hot))
             levels.append(flow.instructions(body & hot - looped))
@@ -111,20 +136,37 @@ def hot_code(text: str, symbol: str) -> HotCode:
     calls = [i for i in flow.instructions(looped & hot) if i.stem == "CALL" and ".L_x_" not in i.operands]
     callees = {target for call in calls for target in call.targets if target in hot}
     called = hot.intersection(block for callee in callees for block in flow.dominated_by(callee))
-    return HotCode(instructions, loops, levels, flow.instructions(hot - looped), flow.instructions(called), flow)
+    outside = flow.instructions(hot - looped)
+    return HotCode(instructions, loops, levels, outside, flow.instructions(called), flow, _slow_paths(flow, hot, cold))
 
 
-def _is_slow_path(flow: ControlFlow, arm: int) -> bool:
+def _slow_paths(flow: ControlFlow, hot: set[int], cold: set[int]) -> dict[Instruction, str]:
+    found = {call: call.operands for call in flow.instructions(hot) if call.stem == "CALL"}
+    for arm in cold:
+        words = (
+            each.operands if each.stem == "CALL" else each.opcode for each in flow.instructions(flow.dominated_by(arm))
+        )
+        found |= dict.fromkeys(
+            (flow.blocks[way][-1] for way in hot.intersection(flow.graph.pred[arm])), " ".join(words)
+        )
+    return found
+
+
+def _is_slow_path(flow: ControlFlow, arm: int, loops: Sequence[set[int]]) -> bool:
     """An arm that does none of the kernel's work, and only handles rare operands or reports an error.
 
     That is the range reduction of sin and cos (FP64, a table and local memory), or a call of a division helper.
+    A loop that has such a path inside it is work, even if it touches no memory.
     """
     reduces_range = calls_helper = loads = False
+    in_its_loops = {block for body in loops if flow.dominates(arm, min(body)) for block in body}
     for block in flow.dominated_by(arm):
         for instruction in flow.blocks[block]:
             if _WORK.match(instruction.stem) or (instruction.stem == "LDG" and "CONSTANT" not in instruction.opcode):
                 return False
             loads |= instruction.stem == "LDG"
+            if block in in_its_loops:
+                continue
             reduces_range |= instruction.opcode == "I2F.F64.S64"
             calls_helper |= instruction.stem == "CALL" and (
                 ".ABS" in instruction.opcode or bool(_SLOW_PATH_CALL.search(instruction.operands))

@@ -1,20 +1,30 @@
 """What a kernel's hot SASS amounts to: the kinds of instruction that decide its speed."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_kernelpro.model import Evidence, Reading, Value
 from pytest_kernelpro.targets.listing import Instruction, evidence_of, instruction_mix, source_loops
+from pytest_kernelpro.targets.nvidia import lane_traits, latency, loop_costs
+from pytest_kernelpro.targets.nvidia.accesses import (
+    ASYNC_COPIES,
+    BULK,
+    LOADS,
+    STORES,
+    among,
+    bits,
+    is_bulk_store,
+    products,
+    size,
+)
+from pytest_kernelpro.targets.nvidia.lanes import Warp
 from pytest_kernelpro.targets.nvidia.sass import HotCode, hot_code
 
-_MMA = re.compile(r"(UTC)?[HIDQOB]G?MMA$")
-_BULK = ("UTMALDG", "UBLKCP", "UTMASTG")
-_LOADS = ("LDG", "LD", "LDGSTS", "UTMALDG", "UBLKCP")
-_STORES = ("STG", "ST", "UTMASTG")
-_ASYNC_COPIES = ("LDGSTS", "UTMALDG", "UBLKCP")
 _FP64 = ("DADD", "DMUL", "DFMA")
 _MULTIPLY_ADDS = ("FFMA", "FFMA2", "HFMA2", "DFMA")
+_WGMMA_SHAPE = re.compile(r"GMMA\.(?:SP\.)?64x(\d+)x")
 _REGISTER = re.compile(r"[-|~]*R(\d+)")
 # Share of the main loop's instructions that touch local memory.
 _SPILL_LEVELS = ((0.10, "heavy"), (0.02, "moderate"), (0.0, "light"))
@@ -23,27 +33,42 @@ _SPILL_LEVELS = ((0.10, "heavy"), (0.02, "moderate"), (0.0, "light"))
 def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool = False) -> Reading:
     """`tiled` code (Triton's) has no scalar tail loops, so narrow accesses in any of its loops count."""
     code = hot_code(text, symbol)
-    mma = _having(code.instructions, _MMA)
-    mma_loops = [level for level in code.loop_levels if _having(level, _MMA)]
+    mma = products(code.instructions)
+    mma_loops = [level for level in code.loop_levels if products(level)]
     main = [instruction for level in mma_loops or code.loop_levels for instruction in level]
-    if not mma_loops and not _among(main, (*_LOADS, *_MULTIPLY_ADDS, "LDL")):  # loops that only wait or count
+    if not mma_loops and not among(main, (*LOADS, *_MULTIPLY_ADDS, "LDL")):  # loops that only wait or count
         main = code.instructions
     where = "" if main is code.instructions else "in the main loop"
 
     scalar_dot, dot_instructions = _scalar_dot(code)
     # A matrix kernel is fed by its own loop, or by a producer warp's. Its prologue and epilogue are small.
-    producers = [level for level in code.loop_levels if mma and _among(level, _BULK) and _among(level, _LOADS)]
-    load_regions = producers or [loop for loop in mma_loops if _among(loop, _LOADS)] or _regions(code)
-    load_bits, loads = _access_width(code, load_regions, _LOADS, tiled, _side_loads(mma_loops) if tiled else set())
-    store_bits, stores = _access_width(code, _regions(code), _STORES, tiled, set())
+    producers = [level for level in code.loop_levels if mma and among(level, BULK) and among(level, LOADS)]
+    load_regions = producers or [loop for loop in mma_loops if among(loop, LOADS)] or _regions(code)
+    load_bits, loads = _access_width(code, load_regions, LOADS, tiled, _side_loads(mma_loops) if tiled else set())
+    store_bits, stores = _access_width(code, _regions(code), STORES, tiled, set())
     # Tiled code's loops are covered by its widths.
     wide_loops, narrow_loops = ([], []) if tiled else _loads_by_loop(code)
     tile_copies, late_tiles = _tile_copies(code)
-    spills = _among(main, ("LDL", "STL"))
-    helper_spills = _among(code.called_in_loops, ("LDL", "STL"))
+    spills = among(main, ("LDL", "STL"))
+    helper_spills = among(code.called_in_loops, ("LDL", "STL"))
     fp64 = _fp64(code)
-    self_moves = [i for i in _among(code.instructions, ("MOV",)) if re.fullmatch(r"(R\d+), \1", i.operands)]
+    self_moves = [i for i in among(code.instructions, ("MOV",)) if re.fullmatch(r"(R\d+), \1", i.operands)]
     serialised = _serialised_wgmma(code)
+    fp64_results = [] if fp64 else _fp64_results(code)
+    assert code.flow
+    warp = Warp(code.flow)
+    facts = latency.demands(code, warp)
+    facts |= {"narrow_because": lane_traits.why_narrow(loads, warp)} if tiled and 0 < load_bits <= 16 else {}
+    # Triton lays out shared memory and orders loads itself, so no user could mend those.
+    shown: dict[str, tuple[Value, list[Instruction]]] = {
+        "atomics": loop_costs.atomics(code, warp),
+        "fences": loop_costs.fences(code, warp),
+        "divisions": loop_costs.divisions(code, warp),
+        "maths": loop_costs.maths(code),
+        "coalescing": lane_traits.coalescing(code, warp, tiled=tiled),
+        "bank_ways": (0, []) if tiled else lane_traits.bank_ways(code, warp),
+        "load_order": ("none", []) if tiled else latency.load_order(code),
+    }
 
     traits: dict[str, Value] = {
         "tensor_cores": ", ".join(sorted({_mma_kind(i, tcgen05_tf32) for i in mma})) or "none",
@@ -51,8 +76,8 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "scalar_dot": scalar_dot,
         "load_bits": load_bits,
         "store_bits": store_bits,
-        "async_copies": bool(_among(code.instructions, _ASYNC_COPIES)),
-        "async_sites": len({i.site for level in mma_loops for i in _among(level, _ASYNC_COPIES) if i.site}),
+        "async_copies": bool(among(code.instructions, ASYNC_COPIES)),
+        "async_sites": len({i.site for level in mma_loops for i in among(level, ASYNC_COPIES) if i.site}),
         "tile_copies": tile_copies,
         "wide_loops": source_loops(wide_loops),
         "narrow_loops": source_loops(narrow_loops),
@@ -62,9 +87,17 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "fp64": bool(fp64),
         # Only an unoptimised build leaves moves of a register to itself.
         "debug_build": len(self_moves) >= 2,
+        "spill_percent": _rounded(100 * len(spills) / max(len(main) - len(spills), 1)),
+        "mma_width": max(
+            (int(shape[1]) for i in products(main) if (shape := _WGMMA_SHAPE.search(i.opcode))), default=0
+        ),
+        "fp64_results": bool(fp64_results),
+        "bulk_stores": any(map(is_bulk_store, code.instructions)),
+        "resident_warps": latency.occupancy(facts),
+        **{name: value for name, (value, _) in shown.items()},
     }
     found = {
-        "tensor_cores": (_having(main, _MMA) or mma, where if mma_loops else ""),
+        "tensor_cores": (products(main) or mma, where if mma_loops else ""),
         "scalar_dot": (dot_instructions, ""),
         "loads": (loads, ""),
         "narrow_loop": (max(narrow_loops, key=len, default=[]) if load_bits == 128 else [], "in one loop"),
@@ -73,19 +106,18 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "serialised_mma": (serialised, "with a wait after each"),
         "spills": (spills, where),
         "helper_spills": (helper_spills, "in a function that the loop calls"),
-        "fp64": (fp64, ""),
+        "fp64": (fp64 or fp64_results, ""),
+        **{name: (instructions, "") for name, (_, instructions) in shown.items()},
         "debug_build": (self_moves, "of a register to itself"),
     }
     evidence: dict[str, Evidence] = {topic: evidence_of(*seen) for topic, seen in found.items() if seen[0]}
-    return Reading(traits, evidence, instruction_mix(code.instructions))
+    evidence["resident_warps"] = Evidence(f"{facts['thread_registers']} registers a thread")
+    return Reading(traits, evidence, instruction_mix(code.instructions), facts)
 
 
-def _among(instructions: Sequence[Instruction], stems: tuple[str, ...]) -> list[Instruction]:
-    return [instruction for instruction in instructions if instruction.stem in stems]
-
-
-def _having(instructions: Sequence[Instruction], stem: re.Pattern[str]) -> list[Instruction]:
-    return [instruction for instruction in instructions if stem.match(instruction.stem)]
+def _rounded(percent: float) -> int:
+    """To half an octave, so that small edits leave the baseline alone. 0 under 1."""
+    return round(2 ** (round(2 * math.log2(percent)) / 2)) if percent >= 1 else 0
 
 
 def _mma_kind(instruction: Instruction, tcgen05_tf32: bool) -> str:
@@ -97,23 +129,11 @@ def _mma_kind(instruction: Instruction, tcgen05_tf32: bool) -> str:
     return f"{family} {by_letter[family.removeprefix('UTC')[0]]}"
 
 
-def _bits(instruction: Instruction) -> int:
-    if instruction.stem in _BULK:
-        return 128
-    match = re.search(r"\.[US]?(8|16|64|128|256)(?=\.|$)", instruction.opcode)
-    return min(int(match[1]), 128) if match else 32
-
-
-def _bytes(instructions: Sequence[Instruction]) -> int:
-    """For each thread. One bulk copy moves a whole tile, so it outweighs the rest."""
-    return sum(1024 if instruction.stem in _BULK else _bits(instruction) // 8 for instruction in instructions)
-
-
 def _regions(code: HotCode) -> list[list[Instruction]]:
     """Straight code counts only where it streams data itself, rather than fetching a loop's parameters."""
-    loops = [level for level in code.loop_levels if _among(level, _LOADS)]
-    loads, stores = _among(code.outside_loops, _LOADS), _among(code.outside_loops, _STORES)
-    if loops and loads and _bytes(stores) * 2 < _bytes(loads):
+    loops = [level for level in code.loop_levels if among(level, LOADS)]
+    loads, stores = among(code.outside_loops, LOADS), among(code.outside_loops, STORES)
+    if loops and loads and size(stores) * 2 < size(loads):
         return [*code.loop_levels, stores]
     return [*code.loop_levels, code.outside_loops]
 
@@ -129,48 +149,48 @@ def _access_width(
     best: list[list[Instruction]] = []
     streams: list[list[Instruction]] = []
     for region in regions:
-        accesses = _among(region, stems)
+        accesses = among(region, stems)
         groups = defaultdict(list)
         for access in accesses:
             if access not in ignored:
-                groups[_bits(access), access.location].append(access)
-        heavy = [group for group in groups.values() if len(group) >= 4 and _bytes(group) * 5 >= _bytes(accesses)]
+                groups[bits(access), access.location].append(access)
+        heavy = [group for group in groups.values() if len(group) >= 4 and size(group) * 5 >= size(accesses)]
         if groups:
-            widest = max(groups.values(), key=lambda group: (_bits(group[0]), len(group)))
+            widest = max(groups.values(), key=lambda group: (bits(group[0]), len(group)))
             # One narrow access for each wide one fetches that vector's scale, not a stream of its own.
-            heavy = [group for group in heavy if _bits(group[0]) == _bits(widest[0]) or len(group) > len(widest)]
+            heavy = [group for group in heavy if bits(group[0]) == bits(widest[0]) or len(group) > len(widest)]
             streams += heavy
             # Beside wide accesses, narrow ones on another branch are a tail, or the path for unaligned data.
-            beside = [g for g in heavy if _bits(g[0]) < _bits(widest[0]) and (tiled or not code.can_skip(g, widest[0]))]
-            best.append(min([widest, *beside], key=lambda group: _bits(group[0])))
+            beside = [g for g in heavy if bits(g[0]) < bits(widest[0]) and (tiled or not code.can_skip(g, widest[0]))]
+            best.append(min([widest, *beside], key=lambda group: bits(group[0])))
     if not best:
         return 0, []
-    chosen = max(best, key=lambda group: _bits(group[0]))
+    chosen = max(best, key=lambda group: bits(group[0]))
     if tiled:
-        chosen = min([chosen, *streams], key=lambda group: _bits(group[0]))
-    return _bits(chosen[0]), chosen
+        chosen = min([chosen, *streams], key=lambda group: bits(group[0]))
+    return bits(chosen[0]), chosen
 
 
 def _staged_loads(level: Sequence[Instruction]) -> list[Instruction]:
     """Plain loads of tiles, which go on to shared memory."""
-    loads = _among(level, ("LDG", "LD"))
-    return loads if 2 * _bytes(_among(level, ("STS", "STSM"))) >= _bytes(loads) >= 16 else []
+    loads = among(level, ("LDG", "LD"))
+    return loads if 2 * size(among(level, ("STS", "STSM"))) >= size(loads) >= 16 else []
 
 
 def _side_loads(mma_loops: list[list[Instruction]]) -> set[Instruction]:
     """A bias, a scale or a mask for a product's result. Many threads read the same few values, and few each."""
-    fed = [level for level in mma_loops if _among(level, _ASYNC_COPIES) and not _staged_loads(level)]
-    return {load for level in fed for load in _among(level, ("LDG", "LD"))}
+    fed = [level for level in mma_loops if among(level, ASYNC_COPIES) and not _staged_loads(level)]
+    return {load for level in fed for load in among(level, ("LDG", "LD"))}
 
 
 def _tile_copies(code: HotCode) -> tuple[str, list[Instruction]]:
     """Whether a product's own loop copies its tiles "ahead" of their use, and else the loads that it waits for."""
     verdict = "none"
     for loop, level in zip(code.loops, code.loop_levels, strict=True):
-        copies = _among(level, _ASYNC_COPIES)
-        if copies and 0 < len(_having(level, _MMA)) == len(_having(loop, _MMA)):
+        copies = among(level, ASYNC_COPIES)
+        if copies and 0 < len(products(level)) == len(products(loop)):
             # A barrier that is set up anew on each pass cannot carry a copy over to the next.
-            if _among(copies, _BULK) and any(i.opcode.startswith("SYNCS.EXCH") for i in level):
+            if among(copies, BULK) and any(i.opcode.startswith("SYNCS.EXCH") for i in level):
                 return "awaited", copies
             if staged := _staged_loads(level):
                 return "partly", staged
@@ -183,22 +203,30 @@ def _loads_by_loop(code: HotCode) -> tuple[list[list[Instruction]], list[list[In
 
     Only a line table tells a loop from the copies that unrolling makes of it.
     """
-    loops = [loads for level in code.loop_levels if (loads := [i for i in _among(level, _LOADS) if i.site])]
-    wide = [loads for loads in loops if max(map(_bits, loads)) == 128]
-    return wide, [loads for loads in loops if max(map(_bits, loads)) <= 32]
+    loops = [loads for level in code.loop_levels if (loads := [i for i in among(level, LOADS) if i.site])]
+    wide = [loads for loads in loops if max(map(bits, loads)) == 128]
+    return wide, [loads for loads in loops if max(map(bits, loads)) <= 32]
 
 
 def _fp64(code: HotCode) -> list[Instruction]:
     """FP64 arithmetic, except on a value or two beside many that are loaded, such as a row's variance."""
-    has_loop = any(_among(level, _LOADS) for level in code.loop_levels)
+    has_loop = any(among(level, LOADS) for level in code.loop_levels)
     for region in (*code.loop_levels, code.outside_loops):
-        if arithmetic := _among(region, _FP64):
-            opcodes = [i.opcode for i in _among(region, ("F2F",))]
+        if arithmetic := among(region, _FP64):
+            opcodes = [i.opcode for i in among(region, ("F2F",))]
             values = max(sum(o.startswith("F2F.F64") for o in opcodes), sum(o.endswith(".F64") for o in opcodes))
-            is_rare = (has_loop and region is code.outside_loops) or _bytes(_among(region, _LOADS)) >= 32 * values
+            is_rare = (has_loop and region is code.outside_loops) or size(among(region, LOADS)) >= 32 * values
             if not (is_rare and values in (1, 2) and len(arithmetic) <= 16):
-                return _among(code.instructions, _FP64)
+                return among(code.instructions, _FP64)
     return []
+
+
+def _fp64_results(code: HotCode) -> list[Instruction]:
+    """FP64 on only a value or two, which are all that the thread stores, and are no reduction's over a row."""
+    if code.loops or among(code.instructions, ("SHFL", "BAR", "REDUX")):
+        return []
+    narrowed = sum(each.opcode.endswith(".F64") for each in among(code.instructions, ("F2F",)))
+    return among(code.instructions, _FP64) if 0 < size(among(code.instructions, STORES)) <= 4 * narrowed else []
 
 
 def _scalar_dot(code: HotCode) -> tuple[str, list[Instruction]]:
@@ -218,9 +246,9 @@ def _accumulating_products(region: Sequence[Instruction], passes: int) -> tuple[
     """Multiply-adds whose addend is another's result. A loop is walked twice, to follow sums around it."""
     writes: Counter[int] = Counter()
     holds_sum: set[int] = set()
-    products: list[tuple[Instruction, tuple[int, int], tuple[int, int]]] = []
+    chained: list[tuple[Instruction, tuple[int, int], tuple[int, int]]] = []
     for _ in range(passes):
-        products = []
+        chained = []
         for instruction in region:
             matches = [_REGISTER.match(operand.strip()) for operand in instruction.operands.split(",")]
             registers = [int(match[1]) for match in matches if match]
@@ -229,17 +257,17 @@ def _accumulating_products(region: Sequence[Instruction], passes: int) -> tuple[
             is_product = instruction.stem in _MULTIPLY_ADDS and len(registers) == 4 and registers[1] != registers[2]
             if is_product and registers[3] in holds_sum:
                 left, right = ((register, writes[register]) for register in registers[1:3])
-                products.append((instruction, left, right))
+                chained.append((instruction, left, right))
             moves_sum = instruction.stem in ("MOV", "IMAD") and registers[-1] in holds_sum and len(registers) == 2
-            for register in range(registers[0], registers[0] + max(1, _bits(instruction) // 32)):
+            for register in range(registers[0], registers[0] + max(1, bits(instruction) // 32)):
                 writes[register] += 1
                 (holds_sum.add if is_product or moves_sum else holds_sum.discard)(register)
     partners = defaultdict(set)
-    for _, left, right in products:
+    for _, left, right in chained:
         partners[left].add(right)
         partners[right].add(left)
-    reused = [product for product, left, right in products if len(partners[left]) > 1 and len(partners[right]) > 1]
-    return [product for product, _, _ in products], reused
+    reused = [product for product, left, right in chained if len(partners[left]) > 1 and len(partners[right]) > 1]
+    return [product for product, _, _ in chained], reused
 
 
 def _serialised_wgmma(code: HotCode) -> list[Instruction]:

@@ -17,7 +17,7 @@ Rule = Literal["values", "format", "type", "nan"]
 # strict: the patch.
 # remote: wrong values cost the patch. Raising, another result type or another layout is a warning.
 # guess: as remote, but the patch has to agree on one of the group's guesses.
-# inner: the call reaches inside a module, so any difference is a warning.
+# inner: the call reaches inside a module, or works only by broadcasting, so any difference is a warning.
 Weight = Literal["strict", "remote", "guess", "inner"]
 
 

@@ -25,6 +25,7 @@ from pytest_kernelpro.verify.probes.probe import Probe, Results
 from pytest_kernelpro.verify.probes.source import Source
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.widening import is_gradient
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class Prober:
         self.inputs, self.hidden, self.is_opaque = inputs, HiddenInputs(inputs), oracle.is_opaque
         self.written = oracle.changed_by_original
         self.source = Source(root)
+        # On the test's own inputs.
+        self.result_shapes = [each.truth.shape for name, each in usual.expected.items() if not is_gradient(name)]
         self._words = ""
         self._changes: Inputs = {}
         self._comparer = Comparer(oracle, self.hidden, usual)

@@ -44,11 +44,15 @@ def _reshaped(names: list[str], change: Callable[[torch.Tensor], torch.Tensor], 
 
 
 def other_ranks(prober: Prober) -> None:
-    inputs = prober.inputs
+    inputs, results = prober.inputs, prober.result_shapes
 
     def ranked(names: list[str], change: Callable[[torch.Tensor], torch.Tensor], twin: Inputs = inputs) -> Probe:
         changed = _reshaped(names, change, twin)
-        return Probe(f"another rank ({shapes_in_words(changed)})", lambda: changed, twin=lambda _: twin)
+        # Rows that become the result's columns, as the second operand's of a table of distances do, are no batch.
+        size = len(prober.hidden.base[names[0]])
+        is_across = all(shape[-1:] == (size,) != shape[:1] for shape in results)
+        words = f"another rank ({shapes_in_words(changed)})"
+        return Probe(words, lambda: changed, twin=lambda _: twin, weight="inner" if is_across else "strict")
 
     def higher(names: list[str]) -> Iterator[Probe]:
         size = len(inputs[names[0]])

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.frontends.frontend import Compiled
-from pytest_kernelpro.capture.frontends.triton_adapter import autotuning
+from pytest_kernelpro.capture.frontends.triton_adapter import autotuning, shapes
 from pytest_kernelpro.capture.frontends.triton_adapter.requests import note_settings
 from pytest_kernelpro.capture.frontends.triton_adapter.shared import JitCall, TunerCall, state, thread
 from pytest_kernelpro.capture.frontends.triton_adapter.signatures import signature_of
@@ -63,17 +63,18 @@ def on_compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def on_launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _report(kernel)
+    _report(kernel, args)
     if state.driver is not None:
         if thread.jit_call is None and kernel.hash in _remembered:
             for sibling in _remembered[kernel.hash].siblings:
                 with state.driver.on(_arch(sibling)):
-                    _report(sibling)
+                    _report(sibling, args)
         state.driver.on_launch(written_tensors(kernel, args[2:]))
     return original(kernel, *args, **kwargs)
 
 
-def _report(kernel: Any) -> None:
+def _report(kernel: Any, launch: tuple[Any, ...]) -> None:
+    """`launch` is the grid, the stream and the kernel's arguments."""
     kernel._init_handles()  # a kernel that is too large for the GPU raises here, and has not run
     if thread.jit_call and not thread.in_trial and (state.driver or thread.tuner_call):
         remembered = _remembered.setdefault(kernel.hash, _Remembered())
@@ -82,6 +83,8 @@ def _report(kernel: Any) -> None:
         if remembered.tuner_call is None and (call := _tuned_now()):
             remembered.tuner_call = autotuning.without_memory(call)
     state.listener.launched(kernel.hash, lambda: _as_launched(kernel), direct=thread.jit_call is None)
+    if launch and isinstance(launch[0], tuple | list):
+        state.listener.shaped(kernel.hash, lambda: (shapes.shape_of(kernel, launch[0], launch[2:]), shapes.sizes_now()))
 
 
 def _tuned_now() -> TunerCall | None:

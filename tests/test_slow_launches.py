@@ -1,0 +1,88 @@
+"""Kinds of slowdown that show in how Triton kernels are launched, and advice that follows from the evidence."""
+
+import re
+
+import pytest
+
+from pytest_kernelpro.diagnose.rulebook import Rulebook, Subject
+from pytest_kernelpro.model import Reading
+
+RULES = Rulebook()
+EACH_FUNCTION = """
+    import launches, pytest, torch
+
+    @pytest.mark.kernelpro
+    @pytest.mark.parametrize("name", [name for name in vars(launches) if name.startswith(("KP", "harmless"))])
+    def test(name):
+        getattr(launches, name)(torch.empty(16384, 512, device="cuda"))
+"""
+NARROW_LOADS = """
+    import pytest, torch, triton, triton.language as tl
+
+    @triton.jit
+    def kernel(x_ptr, y_ptr, start, STEP: tl.constexpr):
+        at = tl.arange(0, 1024)
+        tl.store(y_ptr + at, tl.load(x_ptr + start + at * STEP))
+
+    @pytest.mark.kernelpro(expect="wide-loads")
+    @pytest.mark.parametrize(("warps", "start", "step"), [(32, 0, 1), (4, 0, 3), (4, 7, 1)])
+    def test(warps, start, step):
+        x = torch.empty(4096, device="cuda", dtype=torch.float16)
+        kernel[(1,)](x, x[3072:], start, step, num_warps=warps)
+"""
+
+
+def test_each_edit_gets_its_verdict(project):
+    project.copy("slowdowns").write("test_launches.py", EACH_FUNCTION)
+    assert project.run("--kernelpro-target=sm_90", "--kernelpro-update").status == 0
+
+    outcome = project.edit("launches.py", "AFTER = False", "AFTER = True").run("--kernelpro-target=sm_90")
+
+    found = {test["id"]: (test["outcome"], test["blocked_by"]) for test in outcome.tests}
+    assert len(found) == 13 and found == {name: ("checked", re.findall(r"KP\d+", name)) for name in found}
+    assert "--> launches.py:" in outcome.output and "return y.half() if AFTER else y" in outcome.output
+
+
+def test_the_first_help_for_narrow_loads_names_their_cause(project):
+    outcome = project.write("test_narrow.py", NARROW_LOADS).run("--kernelpro-target=sm_90")
+
+    firsts = [test["findings"][0]["help"][0] for test in outcome.tests]
+    for first, cure in zip(
+        firsts, ("fewer warps", "a computed or gathered index", "let Triton specialise"), strict=True
+    ):
+        assert cure in first
+
+
+def advice(code, arch="sm_90", bottleneck=None, **metrics):
+    subject = Subject.of("k", arch, Reading(metrics), origin="triton")
+    return next((finding for finding in RULES.advice(subject, bottleneck) if finding.code == code), None)
+
+
+@pytest.mark.parametrize(("grid", "advised"), [("too few blocks", False), ("fills", True)])
+def test_a_few_blocks_that_step_through_small_tiles_are_promised_nothing_from_wider_loads(grid, advised):
+    found = advice("KP105", load_bits=16, time_us=900, narrow_because="few values", has_loop=True, grid=grid)
+
+    assert bool(found) == advised
+
+
+@pytest.mark.parametrize(
+    ("limiter", "cure"),
+    [
+        ("the number of blocks that an SM can hold", "use blocks of 128"),
+        ("shared memory", "ask for less shared memory"),
+    ],
+)
+def test_low_occupancy_gets_only_the_help_for_its_limit(limiter, cure):
+    counters = {"allowed_occupancy": 0.5, "occupancy": 0.3, "waves": 9, "busiest": 0.2, "tensor_busy": 0}
+
+    (only,) = advice("KP501", occupancy_limiter=limiter, **counters).help
+
+    assert only.startswith(cure)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arch", "advised"),
+    [("DMMA fp64", "sm_90", False), ("IMMA int8", "sm_103", False), ("IMMA int8", "sm_100", True)],
+)
+def test_newer_tensor_cores_are_asked_for_only_where_they_exist(kind, arch, advised):
+    assert bool(advice("KP102", arch, tensor_cores=kind)) == advised
