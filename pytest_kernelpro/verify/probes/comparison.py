@@ -118,7 +118,8 @@ class Comparer:
         other_type = None
         for name, wanted in own.items():
             if name not in got:
-                return Difference(f"{name} is missing")
+                why = ", since the backward pass raises" if widening.is_gradient(name) and run.tracked else ""
+                return Difference(f"{name} is missing{why}")
             if got[name].shape != wanted.shape:
                 return Difference(f"{name} has shape {tuple(got[name].shape)}, not {tuple(wanted.shape)}")
             if got[name].dtype != wanted.dtype:
