@@ -46,15 +46,6 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class LaunchShape:
-    blocks: int
-    threads: int
-    shared_bytes: int = 0
-    # The size of its tensors, where the launch shows them.
-    data_bytes: int | None = None
-
-
-@dataclass(frozen=True)
 class Kernel:
     """One compiled form of a kernel."""
 

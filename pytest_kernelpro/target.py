@@ -20,6 +20,15 @@ class Gpu:
     threads_per_multiprocessor: int = 2048
 
 
+@dataclass(frozen=True)
+class LaunchShape:
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    # The size of its tensors, where the launch shows them.
+    data_bytes: int | None = None
+
+
 GPUS = {
     "sm_80": Gpu("NVIDIA A100-SXM4-80GB", 108, 163 << 10, 80, 40),
     "sm_86": Gpu("NVIDIA A10", 72, 99 << 10, 24, 6, 1536),

@@ -19,7 +19,7 @@ supersedes: [KP202]
 advice:
   when: scalar_loops and not vector_loops
   message: "{kernel} has no vectorised loop on {arch}"
-  gain: min(first(headroom, 8), 8)
+  gain: min(headroom, 8)
 regression:
   when: >
     (now.vector_loops < was.vector_loops and now.scalar_loops and (not now.vector_loops or now.scalar_loops > was.scalar_loops))

@@ -14,7 +14,7 @@ supersedes: [KP201, KP202, KP203]
 advice:
   when: loop_calls and not vector_loops
   message: "{kernel} calls a function for each element"
-  gain: headroom
+  gain: min(headroom, 32)
 regression:
   when: now.loop_calls and not was.loop_calls and (now.vector_loops < was.vector_loops or now.scalar_loops <= was.scalar_loops)
   message: "{kernel} now calls a function for each element on {arch}"

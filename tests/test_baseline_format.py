@@ -165,18 +165,18 @@ def test_a_merge_does_not_choose_between_two_changes_to_one_test(tmp_path):
 def test_an_upgrade_never_blocks_on_a_trait_that_the_baseline_lacks(tmp_path, monkeypatch, version):
     """The next release reads a new trait, and has a rule that blocks when it leaves its default."""
     text = baseline.dumps({"test_a": entry(build(load_bits=128))}, version)
-    monkeypatch.setitem(metrics.SASS_TRAITS, "atomics", False)
+    monkeypatch.setitem(metrics.SASS_TRAITS, "unheard_of", False)
     rule = GATE.rules.find("KP110")
-    when = type(rule.regression.when)("now.atomics and not was.atomics", {"now.atomics", "was.atomics"})
+    when = type(rule.regression.when)("now.unheard_of and not was.unheard_of", {"now.unheard_of", "was.unheard_of"})
     later = dataclasses.replace(rule, regression=dataclasses.replace(rule.regression, when=when))
     monkeypatch.setattr(GATE.rules, "_on", [*GATE.rules, later])
 
     old = loaded(tmp_path, text)
     for lacking in (old, loaded(tmp_path, baseline.dumps(old, 2))):
-        assert codes(lacking["test_a"]["sm_90"], [build(load_bits=128, atomics=True)]) == []
-        assert codes(lacking["test_a"]["sm_90"], [build(load_bits=32, atomics=True)]) == ["KP105"]
+        assert codes(lacking["test_a"]["sm_90"], [build(load_bits=128, unheard_of=True)]) == []
+        assert codes(lacking["test_a"]["sm_90"], [build(load_bits=32, unheard_of=True)]) == ["KP105"]
     updated = loaded(tmp_path, baseline.dumps({"test_a": entry(build())}, 2))
-    assert codes(updated["test_a"]["sm_90"], [build(atomics=True)]) == ["KP110"]
+    assert codes(updated["test_a"]["sm_90"], [build(unheard_of=True)]) == ["KP110"]
 
 
 def test_a_configuration_that_falls_to_anothers_form_blocks():

@@ -99,13 +99,15 @@ def test_torch_operators_are_seen_and_counted():
 
 
 def test_torch_hooks():
-    from torch._dynamo import eval_frame
+    from torch._dynamo import convert_frame, eval_frame
     from torch._inductor.output_code import CompiledFxGraph
 
     assert "_engine_run_backward(" in inspect.getsource(torch.autograd.backward)
     assert "_callback_from_stance(" in inspect.getsource(eval_frame._TorchDynamoContext)
     assert eval_frame._stance.stance == "default"
     assert "self.current_callable" in inspect.getsource(CompiledFxGraph.__call__)
+    assert "exceeds_recompile_limit(" in inspect.getsource(convert_frame._compile)
+    assert parameters(convert_frame._compile)[0] == "code"
     assert "_prepare_trace" in inspect.getsource(torch.profiler.profiler._KinetoProfile.prepare_trace)
     assert parameters(torch.cuda._sleep) == ["cycles"]
     torch.set_default_device("meta")

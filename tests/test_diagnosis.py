@@ -243,13 +243,29 @@ def test_the_rule_reference_is_current():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the loops are built for AVX2")
+def test_a_cpu_loop_far_from_its_bytes_is_compute_bound_and_is_not_promised_the_floor(project):
+    loop = "for (int pass = 0; pass < 4; pass++) for (long i = 0; i < size; i++)"
+    chain = "for (int step = 0; step < 16; step++) y[i] = 1 / (x[i] + 2 + (step ? y[i] * y[i] : 0));"
+    project.copy("candidates/native").write(
+        "kernel.c", f"void square(float* x, float* y, long size) {{ {loop} {chain} }}"
+    )
+    project.edit("test_kernel.py", "assert torch.equal(kernelpro(square, x), x * x)", "kernelpro(square, x)")
+
+    test = project.run("--kernelpro", "--kernelpro-budget=0").test
+
+    assert test["profiles"][0]["roofline"]["bottleneck"] == "compute-bound"
+    assert max((finding["expected_gain"] or 1 for finding in test["findings"]), default=1) < 33
+
+
 def test_cpu_faults_are_found_in_a_real_run_that_selects_their_rules(project):
     project.copy("diagnosis").configure('select = ["KP2"]')
 
     outcome = project.run("--kernelpro", "-v", "-k", "KP201 or KP203 or KP204")
 
     found = {test["id"].partition("::test_")[2]: [f["code"] for f in test["findings"]] for test in outcome.tests}
-    assert outcome.status == 0 and "select switches off KP101 to KP110, KP301 to KP303" in outcome.output
+    assert (
+        outcome.status == 0 and "select switches off KP101 to KP120, KP301 to KP303, KP307 to KP309" in outcome.output
+    )
     assert found["faulty[KP201]"] == ["KP201"] and found["faulty[KP204]"] == ["KP204"]
     assert found["cured[KP201+KP204]"] == found["cured[KP203]"] == []
     assert all(test["profiles"][0]["roofline"]["floor_us"] > 0 for test in outcome.tests)

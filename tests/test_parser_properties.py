@@ -56,8 +56,9 @@ def test_warnings_blank_lines_and_line_ends_do_not_change_a_reading(name, data):
 
 
 @seeded(15)
-@given(st.permutations(range(256)))
-def test_the_choice_of_registers_does_not_change_a_reading(numbers):
+@given(st.permutations(range(0, 256, 4)))
+def test_the_choice_of_registers_does_not_change_a_reading(starts):
+    numbers = [start + further for start in starts for further in range(4)]  # a wide operand takes its neighbours
     lines = [re.sub(r"\bR(\d+)\b", lambda m: f"R{numbers[int(m[1])]}", line) for line in lines_of("bf16.sm_90")]
 
     assert traits("bf16.sm_90", lines) == true_traits("bf16.sm_90")

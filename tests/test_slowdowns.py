@@ -12,8 +12,8 @@ from pytest_kernelpro import tools
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.gate.compare import Gate
 from pytest_kernelpro.gate.entry import FIRST_TRAITS, entry_of
-from pytest_kernelpro.model import Kernel, LaunchShape, Reading
-from pytest_kernelpro.target import GPUS
+from pytest_kernelpro.model import Kernel, Reading
+from pytest_kernelpro.target import GPUS, LaunchShape
 from pytest_kernelpro.targets.nvidia import latency, ptx
 from pytest_kernelpro.targets.nvidia.sass_traits import read_sass
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_kernelpro.model import Evidence, LaunchShape, Location, Reading, Value
+from pytest_kernelpro.model import Evidence, Location, Reading, Value
+from pytest_kernelpro.target import LaunchShape
 
 # What a new value of an argument causes.
 Effect = Literal["shared", "tuned", "compiled"]

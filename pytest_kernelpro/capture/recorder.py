@@ -16,7 +16,8 @@ from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.habits import Habits, Sizes
 from pytest_kernelpro.capture.project import Caller, Project
 from pytest_kernelpro.errors import NotChecked
-from pytest_kernelpro.model import CallLaunches, Evidence, LaunchShape, Location, Origin, Reading, Value
+from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
+from pytest_kernelpro.target import LaunchShape
 
 _TRAIT_OF = {"launch": "launches", "graph": "launches", "sync": "host_syncs", "transfer": "transfers"}
 

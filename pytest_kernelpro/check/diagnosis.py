@@ -39,7 +39,7 @@ def advice_on(
 ) -> list[Finding]:
     """Best first. A kernel that several calls launch is judged in each, and named once."""
     # A rule that needs only the call's measurements would fire for each of its kernels too.
-    about_calls = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= set(MEASURED)}
+    about_calls = {rule.code for rule in rules if rule.advice and rule.advice.when.metrics <= {*MEASURED, "bottleneck"}}
     found: list[tuple[Finding, Value]] = []
     for subject, bottleneck, is_call in _subjects(kernels, calls, profiles):
         advice = rules.advice(subject, bottleneck)

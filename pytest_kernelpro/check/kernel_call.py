@@ -189,8 +189,7 @@ class KernelCall:
             return None
         roof = roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
         if not flops and taken_us > _FAR_FROM_A_COPY * roof.floor_us and any(k.origin == "cpu" for k in kernels):
-            self.notes.append(f"{self.name} has no roofline: its own arithmetic, which is not counted, takes its time")
-            return None
+            return dataclasses.replace(roof, bottleneck="compute-bound")
         return roof
 
     def metrics(self) -> dict[str, Value]:

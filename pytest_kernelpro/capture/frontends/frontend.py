@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from pytest_kernelpro.capture.frontends.cupti import Event
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.habits import Sizes
-from pytest_kernelpro.model import LaunchShape, Origin
+from pytest_kernelpro.model import Origin
+from pytest_kernelpro.target import LaunchShape
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pytest_kernelpro.model import LaunchShape, Value
-from pytest_kernelpro.target import Gpu
+from pytest_kernelpro.model import Value
+from pytest_kernelpro.target import Gpu, LaunchShape
 from pytest_kernelpro.targets.listing import Instruction
 from pytest_kernelpro.targets.nvidia.accesses import (
     ASYNC_COPIES,

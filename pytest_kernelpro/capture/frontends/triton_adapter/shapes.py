@@ -9,7 +9,7 @@ import torch
 from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.frontends.triton_adapter.shared import thread
 from pytest_kernelpro.capture.habits import Effect, Sizes
-from pytest_kernelpro.model import LaunchShape
+from pytest_kernelpro.target import LaunchShape
 
 
 def shape_of(kernel: Any, grid: Sequence[Any], arguments: Sequence[Any]) -> LaunchShape:
