@@ -245,7 +245,7 @@ def test_the_rule_reference_is_current():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the loops are built for AVX2")
 def test_a_cpu_loop_far_from_its_bytes_is_compute_bound_and_is_not_promised_the_floor(project):
     loop = "for (int pass = 0; pass < 4; pass++) for (long i = 0; i < size; i++)"
-    chain = "for (int step = 0; step < 16; step++) y[i] = 1 / (x[i] + 2 + (step ? y[i] * y[i] : 0));"
+    chain = "for (int step = 0; step < 16; step++) y[0] = 1 / (x[i] * x[i] + y[0] * y[0] + 2);"
     project.copy("candidates/native").write(
         "kernel.c", f"void square(float* x, float* y, long size) {{ {loop} {chain} }}"
     )

@@ -55,10 +55,12 @@ def other_ranks(prober: Prober) -> None:
         return Probe(words, lambda: changed, twin=lambda _: twin, weight="inner" if is_across else "strict")
 
     def higher(names: list[str]) -> Iterator[Probe]:
-        size = len(inputs[names[0]])
+        # A leading 1 before a batch of one fits any code that broadcasts, and so shows nothing.
+        twin = inputs if len(inputs[names[0]]) > 1 else with_batch(prober.hidden, names, 4)
+        size = len(twin[names[0]])
         if factor := next((each for each in (2, 3, 5, 7) if size > each and not size % each), None):
-            yield ranked(names, lambda tensor: tensor.unflatten(0, (factor, -1)))
-        yield ranked(names, lambda tensor: tensor[None])
+            yield ranked(names, lambda tensor: tensor.unflatten(0, (factor, -1)), twin)
+        yield ranked(names, lambda tensor: tensor[None], twin)
 
     def lower(names: list[str]) -> Iterator[Probe]:
         if inputs[names[0]].dim() > 2 and all(inputs[name].dim() > 1 for name in names):
