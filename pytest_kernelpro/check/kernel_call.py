@@ -156,6 +156,9 @@ class KernelCall:
         ceiling = None
         with self.aid("roofline"):  # there may be no room to measure the ceilings
             ceiling = self._roofline(self.own_kernels(kernels), statistics.median(samples), may_round)
+        is_native = not on_gpu and any(kernel.origin == "cpu" for kernel in kernels)
+        if is_native and ceiling and not ceiling.flops and min(samples) > _FAR_FROM_A_COPY * ceiling.floor_us:
+            ceiling = dataclasses.replace(ceiling, bottleneck="compute-bound")
         gaps = timeline_metrics(self.timeline) if on_gpu else {}
         self.profile = Profile(
             self.name,
@@ -187,10 +190,7 @@ class KernelCall:
         unknown = not flops and (has_tensor_cores or has_scalar_product)
         if unknown or not self.bytes_moved:
             return None
-        roof = roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
-        if not flops and taken_us > _FAR_FROM_A_COPY * roof.floor_us and any(k.origin == "cpu" for k in kernels):
-            return dataclasses.replace(roof, bottleneck="compute-bound")
-        return roof
+        return roofline(self.device, self.dtype, flops, self.bytes_moved, tf32=has_tensor_cores or may_round)
 
     def metrics(self) -> dict[str, Value]:
         """Those that hold for any version of the kernel, and this one's time."""
