@@ -65,3 +65,11 @@ class Wrong(KernelProError):
 def tells_of_full_memory(message: str) -> bool:
     """By its words, since an error in a worker arrives as text."""
     return any(words in message for words in ("out of memory", "OUT_OF_MEMORY", "not fit in memory"))
+
+
+class NeedsGpu(AssertionError, RuntimeError):
+    """PyTorch raises one or the other of these, by how it was built."""
+
+
+class NeedsTimings(BaseException):
+    """No Exception, which a tuner would take for a slow configuration and go on to store a winner."""

@@ -41,6 +41,7 @@ LAUNCH_TRAITS: dict[str, Value] = {
     "sizes": "none",
     "copies": 0,
     "graphs": 0,
+    "generated_kernels": 0,
     "gave_up_compiling": False,
 }
 CPU_TRAITS: dict[str, Value] = {
@@ -143,7 +144,18 @@ CONTEXT = ("kernel", "arch", "origin", "bottleneck")
 IN_A_BASELINE = (*SASS_TRAITS, *CPU_TRAITS, *LAUNCH_TRAITS, *CALL_TRAITS, *DERIVED)
 NAMES = frozenset((*IN_A_BASELINE, *OF_CODE, *MEASURED, *TIMELINE, *COUNTERS, *CONTEXT))
 
-_OPERAND_BITS = {"fp64": 64, "tf32": 32, "bf16": 16, "fp16": 16, "16-bit": 16, "fp8": 8, "int8": 8, "fp4": 4, "bit": 1}
+_OPERAND_BITS = {
+    "fp64": 64,
+    "fp32": 32,
+    "tf32": 32,
+    "bf16": 16,
+    "fp16": 16,
+    "16-bit": 16,
+    "fp8": 8,
+    "int8": 8,
+    "fp4": 4,
+    "bit": 1,
+}
 
 
 def is_gpu(arch: str) -> bool:

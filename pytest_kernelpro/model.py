@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Value = bool | int | float | str
-Origin = Literal["triton", "inductor", "cuda", "library", "cpu"]
+Origin = Literal["triton", "inductor", "cuda", "library", "cpu", "cute", "tilelang", "extension"]
 Severity = Literal["critical", "high", "medium", "low"]
 TestOutcome = Literal["checked", "new", "partly-checked", "not-checked"]
 CandidateOutcome = Literal["faster", "not-faster", "wrong", "crashed", "timeout", "invalid"]
@@ -309,6 +309,17 @@ class Search:
 
 
 @dataclass(frozen=True)
+class Upgrade:
+    """What became of a kernel whose baseline is from another toolchain."""
+
+    # Such as "triton 3.6.0 -> 3.9.0".
+    change: str
+    kernel: str
+    arch: str
+    verdict: Literal["worse", "better", "same"]
+
+
+@dataclass(frozen=True)
 class TestResult:
     __test__ = False
 
@@ -327,6 +338,7 @@ class TestResult:
     searches: tuple[Search, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     not_evaluated: tuple[Unevaluated, ...] = ()
+    upgrades: tuple[Upgrade, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def spelt_as_target(text: str) -> str:
 
 def normalise_target(text: str) -> str:
     target = spelt_as_target(text)
-    if not target.startswith("sm"):  # the name that is nearest to a card's would be another card's
+    if not target.startswith(("sm", "gfx")):  # the name that is nearest to a card's would be another card's
         raise ValueError(f"unknown target '{text}'; give its architecture, such as sm_90. Valid: {', '.join(TARGETS)}")
     if target not in TARGETS:
         raise ValueError(unknown_name("target", text, TARGETS))

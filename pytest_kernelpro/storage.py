@@ -14,12 +14,12 @@ _IN_USE = "scratch.lock"
 _DRAFT = ".kernelpro-draft-"
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(path.parent)
         with _draft_in(path.parent) as draft:
-            draft.write_bytes(text.encode(errors="surrogateescape"))
+            draft.write_bytes(text if isinstance(text, bytes) else text.encode(errors="surrogateescape"))
             draft.replace(path)
     except OSError as error:  # a failed write names no file
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 CPUS = ("x86_64", "aarch64")
+# With the version that ROCm's PyTorch gives as the capability.
+_AMD = {"gfx90a": (9, 0), "gfx942": (9, 4), "gfx950": (9, 5)}
 _NVIDIA = re.compile(r"sm_(\d{1,2})(\d)")
 
 
@@ -38,6 +40,10 @@ GPUS = {
     "sm_100": Gpu("NVIDIA B200", 148, 227 << 10, 180, 126),
     "sm_103": Gpu("NVIDIA B300", 148, 227 << 10, 270, 126),
     "sm_120": Gpu("NVIDIA GeForce RTX 5090", 170, 99 << 10, 32, 96, 1536),
+    "sm_121": Gpu("NVIDIA GB10", 48, 99 << 10, 128, 24, 1536),
+    "gfx90a": Gpu("AMD Instinct MI210", 104, 64 << 10, 64, 8),
+    "gfx942": Gpu("AMD Instinct MI300X", 304, 64 << 10, 192, 4),
+    "gfx950": Gpu("AMD Instinct MI355X", 256, 160 << 10, 288, 4),
 }
 
 # By major version. 1 is warp-level mma, 2 is Hopper's wgmma and 3 is Blackwell's tcgen05.
@@ -67,8 +73,10 @@ class Target:
         return cls(f"sm_{match[1]}{match[2]}" if match else text.lower())
 
     @property
-    def vendor(self) -> Literal["nvidia", "cpu"] | None:
+    def vendor(self) -> Literal["nvidia", "amd", "cpu"] | None:
         """None if the name is no architecture's."""
+        if self.name in _AMD:
+            return "amd"
         return "nvidia" if _NVIDIA.fullmatch(self.name) else "cpu" if self.name in CPUS else None
 
     @property
@@ -87,13 +95,25 @@ class Target:
 
     @property
     def capability(self) -> tuple[int, int]:
+        if self.name in _AMD:
+            return _AMD[self.name]
         if not (match := _NVIDIA.fullmatch(self.name)):
             raise ValueError(f"{self.name} has no compute capability")
         return int(match[1]), int(match[2])
 
     @property
+    def lanes(self) -> int:
+        """Of a warp, which AMD calls a wave."""
+        return 64 if self.vendor == "amd" else 32
+
+    @property
+    def build_name(self) -> str:
+        """As NVIDIA's compilers take it, with the instructions that only this architecture has."""
+        return f"{self.name}a" if self.vendor == "nvidia" and self.number >= 90 else self.name
+
+    @property
     def mma_generation(self) -> int:
-        return _MMA_GENERATIONS.get(self.capability[0], 1)
+        return 1 if self.vendor == "amd" else _MMA_GENERATIONS.get(self.capability[0], 1)
 
     @property
     def matrix_instructions(self) -> str:
@@ -105,4 +125,5 @@ class Target:
 
     def runs(self, built_for: "Target") -> bool:
         """A cubin runs on later GPUs of its own major version."""
-        return built_for.capability[0] == self.capability[0] and built_for.capability <= self.capability
+        is_kin = (built_for.vendor, built_for.capability[0]) == (self.vendor, self.capability[0])
+        return is_kin and built_for.capability <= self.capability

@@ -20,5 +20,6 @@ advice:
 regression:
   when: >
     was.newest_mma and
-    (now.widest_operand_bits > was.widest_operand_bits or now.narrowest_operand_bits > was.narrowest_operand_bits)
+    (now.widest_operand_bits > was.widest_operand_bits or now.narrowest_operand_bits > was.narrowest_operand_bits
+    or ('fp32' in now.tensor_cores and 'tf32' in was.tensor_cores and 'fp32' not in was.tensor_cores))
   message: "{kernel} now gives the tensor cores wider operands on {arch}"

@@ -10,15 +10,21 @@ fixes:
 example: |
   - F.scaled_dot_product_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
   + F.scaled_dot_product_attention(q, k, v)
-shows: "{launches} launch{'' if launches == 1 else 'es'} a call"
+shows: >
+  {first(launches, generated_kernels)}
+  {first('launch a call' if launches == 1 else 'launches a call', 'kernel' if generated_kernels == 1 else 'kernels')}
 evidence: [launches]
 advice:
   when: launches >= 3 and operator_bytes > 2 * bytes_moved and time_us > 1.5 * floor_us
   message: "{kernel} moves {operator_bytes / bytes_moved:.1f} times the bytes that one fused kernel would"
   gain: min(time_us / floor_us, operator_bytes / bytes_moved)
 regression:
-  when: now.launches >= was.launches + 2 and now.launches >= 2 * was.launches
-  message: "{kernel} now takes {now.launches} launches, not {was.launches}"
+  when: >
+    first(now.launches, now.generated_kernels)
+    >= max(first(was.launches, was.generated_kernels) + 2, 2 * first(was.launches, was.generated_kernels))
+  message: >
+    {kernel} now takes {first(now.launches, now.generated_kernels)} {'kernels' if kernel == '(inductor)' else 'launches'},
+    not {first(was.launches, was.generated_kernels)}
 expect:
   name: one-launch
   holds: launches <= 1

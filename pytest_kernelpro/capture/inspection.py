@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernelpro.capture.frontends.frontend import Sample, Sighting, Wanted
+from pytest_kernelpro.capture.frontends.generated_source import users_line
 from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.capture.habits import Habits
 from pytest_kernelpro.capture.project import Project
@@ -63,13 +64,20 @@ class Inspector:
         self.recorded_signatures: Callable[[str], list[dict[str, Any]]] = lambda _: []
 
     def inspect(
-        self, ran: Sequence[Sighting], binaries: Sequence[Path], *, scoped: bool, sampled: bool = False
+        self,
+        ran: Sequence[Sighting],
+        binaries: Sequence[Path],
+        *,
+        scoped: bool,
+        sampled: bool = False,
+        called: Sequence[Path] = (),
     ) -> Inspection:
         """With `sampled`, also the configurations that autotuners did not pick."""
         chosen = self._choose(ran, scoped)
         if self._globs and not chosen and not binaries:
-            binaries = loaded_libraries(self._project)
+            binaries = list(dict.fromkeys([*loaded_libraries(self._project), *called]))
         wanted = Wanted(binaries, self._globs, self._arches, lambda path: self._project.relative(path) or str(path))
+        wanted.called = called
         built = [sighting for frontend in frontends() for sighting in frontend.find(wanted)]
         found = Inspection(
             gaps=wanted.gaps,
@@ -111,7 +119,8 @@ class Inspector:
         return kernels
 
     def _as_launched(self, sighting: Sighting, reading: Reading) -> Reading:
-        key, card = sighting.key or sighting.symbol, Target(sighting.arch).card
+        key, target = sighting.key or sighting.symbol, Target(sighting.arch)
+        card = target.card if target.vendor == "nvidia" else None
         habits = self.habits.of_kernel(sighting.symbol)
         if card and (shape := self.habits.shapes.get(key)):
             habits.traits["grid"] = latency.grid(reading.facts, shape, card)
@@ -126,7 +135,7 @@ class Inspector:
         return dataclasses.replace(kernel, reading=reading)
 
     def _note_toolchain(self, sighting: Sighting, found: Inspection) -> None:
-        is_native = sighting.origin in ("cuda", "cpu") and self.name_of(sighting) not in found.unread
+        is_native = sighting.origin in ("cuda", "cpu", "extension") and self.name_of(sighting) not in found.unread
         if is_native and (code := sighting.code or self._cubin_of(sighting.symbol)):
             found.compilers |= elf.compilers_of(code)
         found.compilers |= sighting.toolchain
@@ -157,11 +166,14 @@ class Inspector:
             if isinstance(code, Path):
                 reading = reader.read_cpu_function(code, sighting.symbol, sighting.arch)
             else:
-                reading = reader.read_cubin(code, sighting.symbol, tiled=sighting.origin in ("triton", "inductor"))
+                tiled = sighting.origin in ("triton", "inductor")
+                reading = reader.read_gpu_code(code, sighting.symbol, sighting.arch, tiled=tiled)
         except NotChecked as gap:
             return str(gap)
         evidence = {
-            topic: Evidence(seen.text, self._project.localise(ptx.true_location(seen, sighting.ptx), sighting.file))
+            topic: Evidence(
+                seen.text, self._project.localise(users_line(ptx.true_location(seen, sighting.ptx)), sighting.file)
+            )
             for topic, seen in reading.evidence.items()
         }
         return dataclasses.replace(reading, evidence=evidence)
@@ -227,6 +239,7 @@ def _merge(readings: list[Reading], name: str, arch: str) -> Reading:
                 "load_bits": largest("load_bits"),
                 "store_bits": largest("store_bits"),
                 "fp64": bool(largest("fp64")),
+                "generated_kernels": len(readings),
             }
             traits["spills"] = max((str(reading.traits["spills"]) for reading in readings), key=_SPILL_ORDER.index)
     evidence = {topic: seen for reading in readings for topic, seen in reading.evidence.items()}

@@ -43,6 +43,7 @@ class Recorder(Listener):
         self._frontends = frontends(tracer)
         self._seen: dict[bool, dict[str, Sighting]] = {True: {}, False: {}}
         self._tallies: dict[bool, list[Tally]] = {True: [], False: []}
+        self._called: dict[bool, set[Path]] = {True: set(), False: set()}
         self._scope: Tally | None = None
         self._entry: FrameType | None = None
         self._paused = False
@@ -52,6 +53,7 @@ class Recorder(Listener):
         # Whether `copied` hears of every large copy.
         self.sees_copies = False
         self.gaps: list[str] = []
+        self.notes: set[str] = set()
         self.on_request: Callable[[LaunchRequest], None] | None = None
         self.on_triton_launch: Callable[[], None] = lambda: None
 
@@ -154,9 +156,28 @@ class Recorder(Listener):
             except NotChecked as gap:
                 self.gaps.append(str(gap))
                 return
-            own = caller.entry is not None or self._project.relative(kernel.file) is not None
+            # Only Triton says where a kernel is defined.
+            own = (
+                caller.entry is not None or kernel.origin != "triton" or self._project.relative(kernel.file) is not None
+            )
             seen[key] = Sighting.of(kernel, from_project=own)
             self._just_launched = kernel.name
+
+    def missed(self, what: str) -> None:
+        if self._caller() and what not in self.gaps:
+            self.gaps.append(what)
+
+    def called_into(self, file: Path) -> None:
+        if self._caller():
+            self._called[self.in_scope].add(file)
+
+    @property
+    def called_files(self) -> list[Path]:
+        return sorted(self._called[self.has_scopes])
+
+    def noted(self, remark: str) -> None:
+        if remark and self._caller():
+            self.notes.add(remark)
 
     def shaped(self, key: str, describe: Callable[[], tuple[LaunchShape, Sizes]]) -> None:
         if self._paused or not (sighting := self._seen[self.in_scope].get(key)):

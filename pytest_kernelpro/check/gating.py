@@ -1,6 +1,7 @@
 """After a test has run: diagnose what it ran, and gate that against its baseline."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose.rulebook import NO_CODE, Subject, ranked
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.gate.compare import Gate, GateResult
-from pytest_kernelpro.gate.entry import READER, READER_VERSION, Entry, Recorded, entry_of
+from pytest_kernelpro.gate.entry import READER, READER_VERSION, Entry, Recorded, entry_of, with_launch_traits
 from pytest_kernelpro.gate.gaps import Gap, GapKind, left_after_update
 from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
@@ -102,6 +103,7 @@ class Check:
             improvements=()
             if watch.settings.update
             else tuple(dict.fromkeys(i for g in gates.values() for i in g.improvements)),
+            upgrades=tuple(upgrade for gate in gates.values() for upgrade in gate.upgrades),
             findings=tuple(findings),
             kernels=tuple(inspection.kernels),
             calls=tuple(self.calls),
@@ -131,7 +133,8 @@ class Check:
         if self.stopped and not all_from_files:
             spots.append(Gap.of(GapKind.STOPPED, f"with no GPU the test stopped early, {self.stopped}"))
         if environment.stand_in and environment.stand_in.compile_skipped:
-            text = "what torch.compile generates can only be checked on the device itself"
+            why = environment.stand_in.why_not_compiled
+            text = f"what torch.compile generates can only be checked on the device itself: {why}"
             spots.append(Gap.of(GapKind.BLIND, text, "torch.compile"))
         problems = {"triton": triton_adapter.state.problem, "cupti": environment.tracer_problem}
         return spots + [Gap.of(GapKind.BLIND, text, tool) for tool, text in problems.items() if text]
@@ -152,7 +155,9 @@ class Check:
 
     def _gate(self) -> dict[str, GateResult]:
         return {
-            arch: Gate(self.watch.environment.rules, arch, self._excuse, self._alternatives(arch)).compare(
+            arch: Gate(
+                self.watch.environment.rules, arch, functools.partial(self._excuse, arch), self._alternatives(arch)
+            ).compare(
                 self.baseline[arch],
                 [kernel for kernel in self.inspection.kernels if kernel.arch == arch],
                 [call for call in self.calls if call.arch == arch],
@@ -167,7 +172,7 @@ class Check:
             reading for each in self.inspection.alternatives.get((name, arch), ()) for reading in each()
         )
 
-    def _excuse(self, name: str, recorded: Recorded) -> str:
+    def _excuse(self, arch: str, name: str, recorded: Recorded) -> str:
         environment, inspection = self.watch.environment, self.inspection
         if name in inspection.unread or "*" in inspection.unread:
             return "it could not be read"
@@ -177,6 +182,20 @@ class Check:
             if environment.stand_in and environment.stand_in.compile_skipped:
                 return "torch.compile does not run without the device"
             return "the test stopped before it" if self.stopped else ""
+        if recorded.origin in ("cute", "tilelang", "extension", "inductor") and environment.stand_in and is_gpu(arch):
+            if environment.stand_in.compile_skipped:
+                return "torch.compile ran eagerly"
+            if arch != environment.stand_in.targets[0] and recorded.origin != "extension":
+                return "it is built only for a run's first target"
+            return (
+                "the test stopped before it"
+                if self.stopped
+                else "it could not be read"
+                if self.watch.recorder.gaps
+                else ""
+            )
+        if recorded.origin == "extension":
+            return "a GPU shows only those of an extension's kernels that run"
         if recorded.origin == "cpu" or (recorded.origin == "cuda" and inspection.has_cuda_binaries):
             return ""
         if environment.stand_in:
@@ -272,6 +291,10 @@ class Check:
             old = self.baseline.get(arch, Entry())
             entry = self._entry(arch)
             unseen = {name: old.kernels[name] for name in gates[arch].out_of_sight} if arch in gates else old.kernels
+            # A kernel that was compiled from its signature shows nothing of how it is launched.
+            seen = {name: with_launch_traits(each, old.kernels.get(name)) for name, each in entry.kernels.items()}
             self.entries[arch] = dataclasses.replace(
-                entry, kernels=unseen | entry.kernels, calls=entry.calls if self._counts(arch) else old.calls
+                entry,
+                kernels=unseen | (seen if self.stopped else entry.kernels),
+                calls=entry.calls if self._counts(arch) else old.calls,
             )

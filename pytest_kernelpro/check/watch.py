@@ -118,12 +118,16 @@ class Watch:
         binaries = [self.find_file(name) for name in self.settings.binaries]
         has_no_winner = self.environment.stand_in is not None
         found = self.inspector.inspect(
-            self.recorder.sightings, binaries, scoped=self.recorder.has_scopes, sampled=has_no_winner
+            self.recorder.sightings,
+            binaries,
+            scoped=self.recorder.has_scopes,
+            sampled=has_no_winner,
+            called=self.recorder.called_files,
         )
         if has_no_winner:  # any might run, but an expectation is only of the one that does
             found.kernels += filter(self._meets_expectations, found.unpicked)
             found.unpicked = [kernel for kernel in found.unpicked if not self._meets_expectations(kernel)]
-        self.notes += found.notes
+        self.notes += [*found.notes, *sorted(self.recorder.notes)]
         calls = self.recorder.calls()
         if calls and not found.kernels and not any(call.reading.traits["launches"] for call in calls):
             found.gaps.append(_ONLY_IDLE_CALLS)

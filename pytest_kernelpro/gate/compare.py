@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pytest_kernelpro.diagnose.rulebook import NOT_REACHED, Rulebook, Subject
 from pytest_kernelpro.gate.entry import READER, Entry, Form, Recorded
 from pytest_kernelpro.gate.gaps import Gap, GapKind
-from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Value
+from pytest_kernelpro.model import CallLaunches, Finding, Kernel, Reading, Upgrade, Value
 
 # No other configuration would change these.
 _OF_EVERY_BUILD = ("sizes", "copies")
@@ -27,6 +28,9 @@ class GateResult:
     compared: int = 0
     # Notes on what the baseline lacks and can do without. An update makes them void.
     unrecorded: list[str] = field(default_factory=list)
+    # For each kernel that was compared.
+    verdicts: dict[str, Literal["worse", "better", "same"]] = field(default_factory=dict)
+    upgrades: list[Upgrade] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,11 @@ class Gate:
         successors = self._successors({name: baseline.kernels[name] for name in gone}, {n: current[n] for n in new})
         for name, recorded in baseline.kernels.items():
             if (now := successors.get(name, name)) in current:
+                worse, better = len(result.findings), len(result.improvements)
                 self._compare_kernel(recorded, current[now], result)
+                result.verdicts[now] = (
+                    "worse" if result.findings[worse:] else "better" if result.improvements[better:] else "same"
+                )
                 if now != name:
                     result.notes.append(f"{now} was compared with {name}, which it seems to replace")
             elif name in gone and not all(_is_incidental(recorded.origin, form.traits) for form in recorded.forms):
@@ -75,7 +83,9 @@ class Gate:
                     result.gaps.append(Gap.of(GapKind.UNRECORDED, text, name))
         self._compare_calls(baseline, calls, result)
         if changes := _toolchain_changes(baseline.toolchain, toolchain):
-            result.findings = [dataclasses.replace(finding, note=changes) for finding in result.findings]
+            note = f"the toolchain has changed since the baseline: {changes}"
+            result.findings = [dataclasses.replace(finding, note=note) for finding in result.findings]
+            result.upgrades = [Upgrade(changes, name, self.arch, verdict) for name, verdict in result.verdicts.items()]
         return result
 
     def _regressions(self, name: str, was: Form | Reading, now: Form | Reading) -> list[Finding]:
@@ -109,7 +119,8 @@ class Gate:
             return
         # Every recorded form must live on in some build. Unless builds were added, none may be worse than all forms.
         forms = list({str(sorted(form.traits.items())): form for form in recorded.forms}.values())
-        lost = [(form, readings) for form in forms]
+        # A GPU shows only those builds of an extension's kernel that ran.
+        lost = [] if recorded.origin == "extension" != builds[0].origin else [(form, readings) for form in forms]
         if len(builds) <= recorded.builds:
             lost += [
                 (min(forms, key=lambda form: _difference(form, reading)), [reading])
@@ -194,4 +205,4 @@ def _toolchain_changes(was: dict[str, str], now: dict[str, str]) -> str:
     changes = [
         f"{tool} {was[tool]} -> {now[tool]}" for tool in sorted(was.keys() & now.keys()) if was[tool] != now[tool]
     ]
-    return f"the toolchain has changed since the baseline: {', '.join(changes)}" if changes else ""
+    return ", ".join(changes)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_kernelpro.metrics import LAUNCH_TRAITS
 from pytest_kernelpro.model import CallLaunches, Kernel, Origin, Value
 
 # In the toolchain of CPU code: which functions of a built file were listed. The first release wrote none.
@@ -71,6 +72,17 @@ def entry_of(kernels: Iterable[Kernel], calls: Iterable[CallLaunches], toolchain
         forms = before.forms if form in before.forms else (*before.forms, form)
         recorded[kernel.name] = Recorded(kernel.origin, before.builds + 1, forms)
     return Entry(recorded, {call.name: call.reading.traits for call in calls}, toolchain)
+
+
+def with_launch_traits(now: Recorded, earlier: Recorded | None) -> Recorded:
+    """Each form keeps those that it had, with the same signature."""
+
+    def kept(form: Form) -> Form:
+        before = (each for each in (earlier.forms if earlier else ()) if each.signature == form.signature)
+        traits = {name: value for each in before for name, value in each.traits.items() if name in LAUNCH_TRAITS}
+        return Form(form.traits | traits, form.signature)
+
+    return Recorded(now.origin, now.builds, tuple(map(kept, now.forms)))
 
 
 def digest(value: object) -> str:

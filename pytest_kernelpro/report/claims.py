@@ -264,3 +264,16 @@ def gaps(result: TestResult, targets: Sequence[str]) -> Iterator[str]:
     yield from unevaluated(result)
     for win in wins(result):
         yield from gaps_in_proof(win)
+
+
+def upgrades(results: Sequence[TestResult]) -> list[str]:
+    """For each change of toolchain, what became of the kernels. One that any test finds worse is worse."""
+    lines, found = [], [upgrade for result in results for upgrade in result.upgrades]
+    for change, arch in dict.fromkeys((each.change, each.arch) for each in found):
+        own = [each for each in found if (each.change, each.arch) == (change, arch)]
+        worse, better = ({each.kernel for each in own if each.verdict == verdict} for verdict in ("worse", "better"))
+        groups = {"worse": worse, "better": better - worse}
+        parts = [f"{verdict}: {', '.join(sorted(names))}" for verdict, names in groups.items() if names]
+        same = counted(len({each.kernel for each in own} - worse - better), "kernel")
+        lines.append(f"with {change} on {arch}: {'; '.join([*parts, f'{same} unchanged'])}")
+    return lines

@@ -142,6 +142,7 @@ def _summary_blocks(results: Sequence[TestResult], targets: Sequence[str], probl
         "Verified energy savings": _patches(results, "energy"),
         "Not fully checked": [f"{r.id}: {reason}" for r in results for reason in r.reasons],
         "Rules not evaluated": [text for r in results if r.profiles for text in claims.unevaluated(r)],
+        "Another toolchain": claims.upgrades(results),
         "Improved": [f"{r.id}: {text}" for r in results for text in r.improvements],
         "Advice and waived rules": [
             f"{f.code} {f.name}: {f.message}" + (f" (waived: {f.waived})" if f.waived else "")

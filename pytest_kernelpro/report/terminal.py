@@ -114,5 +114,6 @@ def summary(
     )
     yield from _under_headings([*shown, *searches])
     yield from _the_rest([block for section in sections for block in section], shown)
+    yield from claims.upgrades(results)
     yield tally(results)
     yield from (f"THE RUN FAILED: {problem}" for problem in problems)

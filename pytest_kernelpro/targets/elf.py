@@ -20,6 +20,8 @@ from pytest_kernelpro.targets import names
 _CUDA_ENTRY = 0x10
 _LIBRARY_BYTES = 512 << 10
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
+# A 64-bit ELF header whose machine is EM_CUDA.
+_CUBIN_HEADER = re.compile(rb"\x7fELF\x02\x01\x01.{11}\xbe\x00.{44}", re.DOTALL)
 _FATBIN_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 _COMPILER_STAMPS = {
     "gcc": rb"GCC: \([^)]*\) (\d[\d.]*)",
@@ -160,6 +162,20 @@ def cpu_layout(data: bytes) -> tuple[frozenset[int], list[list[str]]]:
         if index and (table := index.data()).startswith(_UNWIND_INDEX):
             starts = frozenset(index["sh_addr"] + offset for offset, _ in struct.iter_unpack("<ii", table[12:]))
         return starts, [group for group in places.values() if len(group) > 1]
+
+
+def embedded_cubins(data: bytes) -> tuple[bytes, ...]:
+    """Those in a compiler's own container: in fatbins, or else bare."""
+    if _FATBIN_MAGIC + b"\1\0" in data:
+        return _extract_cubins(data)
+    cubins = []
+    for header in _CUBIN_HEADER.finditer(data):
+        programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(
+            "<QQ6xHHHH", data, header.start() + 32
+        )
+        length = max(programs + program_size * program_count, sections + section_size * section_count)
+        cubins.append(data[header.start() : header.start() + length])
+    return tuple(cubins)
 
 
 def _extract_cubins(fatbins: bytes) -> tuple[bytes, ...]:

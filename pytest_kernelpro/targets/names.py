@@ -6,6 +6,11 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+# CuTe DSL adds its arguments' types and layouts to a kernel's name, and those change with harmless edits.
+_CUTE_KERNEL = re.compile(
+    r"kernel_cutlass_(\w+?)(?:_(?:object_at|tensor(?:ptr|\d)|ptr[a-z]+\d|Tiled[A-Z]|CopyAtom)\w*|(?:_\d+)+)"
+)
+
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
@@ -28,6 +33,8 @@ def demangle(symbol: str) -> str:
 
 def qualified_name(symbol: str) -> str:
     """`ns::gemm` from `void ns::gemm<64, half>(half const*)`."""
+    if cute := _CUTE_KERNEL.fullmatch(symbol):
+        return cute[1]
     name = demangle(symbol).replace("(anonymous namespace)::", "")
     while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
         name = shorter

@@ -13,8 +13,11 @@ from pathlib import Path
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.metrics import SASS_TRAITS
 from pytest_kernelpro.model import Reading
 from pytest_kernelpro.storage import cache_folder, write_atomically
+from pytest_kernelpro.target import Target
+from pytest_kernelpro.targets.amd.amdgcn_traits import read_amdgcn
 from pytest_kernelpro.targets.cpu import objdump
 from pytest_kernelpro.targets.cpu.cpu_traits import read_cpu
 from pytest_kernelpro.targets.elf import cpu_layout, cubin_functions
@@ -62,6 +65,14 @@ def read_cubin(cubin: bytes, symbol: str, *, tiled: bool = False) -> Reading:
         return read_sass(disassemble_cubin(cubin, symbol), symbol, tiled=tiled, tcgen05_tf32=tf32)
 
     return _cached(cubin, f"{symbol} {tiled}", read)
+
+
+def read_gpu_code(code: bytes, symbol: str, arch: str, *, tiled: bool) -> Reading:
+    """`code` is a cubin, or for AMD the compiler's assembly."""
+    if Target(arch).vendor != "amd":
+        return read_cubin(code, symbol, tiled=tiled)
+    reading = _cached(code, symbol, lambda: read_amdgcn(code.decode(), symbol))
+    return dataclasses.replace(reading, traits=SASS_TRAITS | dict(reading.traits))
 
 
 def disassemble_cpu(path: Path, arch: str) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from pytest_kernelpro.capture.frontends.cupti import Event
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.habits import Sizes
+from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.model import Origin
 from pytest_kernelpro.target import LaunchShape
 
@@ -93,6 +94,8 @@ class Wanted:
     # (file, architecture, what it does have code for)
     without_code: list[tuple[str, str, str]] = field(default_factory=list)
     has_cuda_binaries: bool = False
+    # The files of extensions that the test has called.
+    called: Sequence[Path] = ()
 
 
 class Listener:
@@ -105,6 +108,14 @@ class Listener:
 
         `direct` is for a compiled kernel that was launched without its JIT function, as Inductor may do.
         """
+
+    def missed(self, what: str) -> None:
+        """Something was launched that cannot be gated."""
+
+    def called_into(self, file: Path) -> None:
+        """A function of this built file was called, and may have launched any of its kernels."""
+
+    def noted(self, remark: str) -> None: ...
 
     def shaped(self, key: str, describe: Callable[[], tuple[LaunchShape, Sizes]]) -> None:
         """After `launched`, from a frontend that knows the launch's grid."""
@@ -120,13 +131,31 @@ class AbsentGpu(Protocol):
     """With --kernelpro-target: launches compile for these GPUs, and do not run."""
 
     targets: tuple[str, ...]
+    project: Project
+    gpu_used: bool
+
+    def guessed(self, result: Any) -> Any:
+        """The same result, whose shape may be wrong. A test that then fails has only stopped."""
 
     def launch_left_out(self, written: Sequence[Any] | None) -> None:
         """With the tensors that it would have written, or None if that could be any."""
 
+    def compile_left_out(self, why: str) -> None:
+        """A function under torch.compile runs, and its kernels are not known."""
+
+    def allow_tracing(self) -> None:
+        """From now on, a compiler's fake tensors may be on the GPU."""
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Inside it, PyTorch's compilers too are told of the target, and no operator is left out."""
+
+    def switched_on(self) -> AbstractContextManager[None]: ...
+
 
 class Frontend(Protocol):
     """Subclass it, override what applies, and add a line to registry.py."""
+
+    title: ClassVar[str] = ""
 
     def install(self, absent_gpu: AbsentGpu | None) -> None:
         """Once in a process, before the project's code is imported."""

@@ -14,7 +14,7 @@ from pytest_kernelpro.capture import dispatcher_adapter
 from pytest_kernelpro.capture.stand_in import nvml
 from pytest_kernelpro.capture.stand_in.callers import is_torch_itself as is_torch_itself
 from pytest_kernelpro.capture.stand_in.callers import users_frame
-from pytest_kernelpro.capture.stand_in.stops import NeedsGpu, NeedsTimings
+from pytest_kernelpro.errors import NeedsGpu, NeedsTimings
 from pytest_kernelpro.target import GPUS, Target
 
 _IDLE = (
@@ -27,7 +27,7 @@ _ZERO = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
 )
 # For a build of PyTorch that has none.
-_CUDA_VERSION = "13.0"
+_CUDA_VERSION, _ROCM_VERSION = "13.0", "7.0.0"
 
 
 def is_cuda(device: object) -> bool:
@@ -72,24 +72,24 @@ def _answer(owner: object, name: str, reply: Callable[..., Any]) -> None:
     setattr(owner, name, answer)
 
 
-def _answer_version() -> None:
-    real = torch.version.cuda
+def _answer_version(is_amd: bool) -> None:
+    def answered(name: str, reply: str | None) -> property:
+        real = getattr(torch.version, name)
 
-    class Version(ModuleType):
-        @property
-        def cuda(self) -> str | None:
-            given: str | None = vars(self)["cuda"]
-            return given if given != real or is_torch_itself(sys._getframe(1)) else real or _CUDA_VERSION
+        def get(module: ModuleType) -> object:
+            given = vars(module)[name]
+            return given if given != real or is_torch_itself(sys._getframe(1)) else reply and (real or reply)
 
-        @cuda.setter
-        def cuda(self, value: str | None) -> None:
-            vars(self)["cuda"] = value
+        return property(
+            get,
+            lambda module, value: vars(module).update({name: value}),
+            lambda module: vars(module).update({name: real}),
+        )
 
-        @cuda.deleter
-        def cuda(self) -> None:
-            vars(self)["cuda"] = real
-
-    torch.version.__class__ = Version
+    replies = {"cuda": None if is_amd else _CUDA_VERSION, "hip": _ROCM_VERSION if is_amd else None}
+    torch.version.__class__ = type(
+        "Version", (ModuleType,), {name: answered(name, each) for name, each in replies.items()}
+    )
 
 
 def _event_class(may_be_told_times: Callable[[FrameType], bool]) -> type:
@@ -107,7 +107,7 @@ def _refuse_to_start() -> None:
 
 
 def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lambda _: True) -> None:
-    gpu = GPUS[target]
+    gpu, is_amd = GPUS[target], Target(target).vendor == "amd"
     major, minor = Target(target).capability
     properties = SimpleNamespace(
         name=gpu.name,
@@ -115,17 +115,17 @@ def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lamb
         minor=minor,
         multi_processor_count=gpu.multiprocessors,
         total_memory=gpu.memory_gib << 30,
-        shared_memory_per_block=48 << 10,
+        shared_memory_per_block=gpu.shared_bytes if is_amd else 48 << 10,
         shared_memory_per_block_optin=gpu.shared_bytes,
         shared_memory_per_multiprocessor=gpu.shared_bytes + 1024,
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=gpu.threads_per_multiprocessor,
-        warp_size=32,
+        warp_size=Target(target).lanes,
         L2_cache_size=gpu.l2_mib << 20,
         max_threads_per_block=1024,
         is_integrated=False,
         is_multi_gpu_board=False,
-        gcnArchName=gpu.name,
+        gcnArchName=f"{target}:sramecc+:xnack-" if is_amd else gpu.name,
         uuid=nvml.UUID,
     )
     constants: dict[str, object] = {
@@ -158,8 +158,9 @@ def answer_as(target: str, may_be_told_times: Callable[[FrameType], bool] = lamb
     _answer(torch.backends.cuda, "is_built", lambda: True)
     probes = dispatcher_adapter.triton_probes()
     _answer(probes, "has_triton", probes.has_triton_package)
-    _answer_version()
-    nvml.answer_as(target)
+    _answer_version(is_amd)
+    if not is_amd:
+        nvml.answer_as(target)
     dispatcher_adapter.before_cuda_starts(_refuse_to_start)
     torch.cuda.Event = _event_class(may_be_told_times)  # type: ignore[misc, assignment]
     for name in ("Stream", "device", "CUDAGraph", "graph"):

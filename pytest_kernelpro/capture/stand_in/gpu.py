@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_kernelpro.capture import dispatcher_adapter, torch_adapter
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.stand_in import lenient_checks, skipped_work, stops, value_reads
-from pytest_kernelpro.capture.stand_in.callers import is_torch_itself
+from pytest_kernelpro.capture.stand_in import fake_tensor_adapter, lenient_checks, skipped_work, stops, value_reads
+from pytest_kernelpro.capture.stand_in.callers import compilers_hear_the_target, is_compiling, is_torch_itself
 from pytest_kernelpro.capture.stand_in.cuda_queries import answer_as, is_cuda
 from pytest_kernelpro.capture.stand_in.marks import ON_GPU, has_mark, set_mark, tensors_among
 from pytest_kernelpro.capture.stand_in.operators import Operators
@@ -47,12 +47,11 @@ class StandInGpu(Progress, TorchFunctionMode):
         super().__init__(project)
         self.targets = targets
         self._in_backward = False
-        self._operators = Operators(self, self._switched_on)
+        self._operators = Operators(self, self.switched_on)
 
     def install(self) -> None:
         answer_as(self.targets[0], self.is_test_code)
         torch_adapter.around_backward(self._backward)
-        torch_adapter.bypass_compile(self._skip_compile)
         dispatcher_adapter.around_wrapper_subclasses(_wrapper_on_cpu)
         lenient_checks.install(self)
         self._operators.kernels.install()
@@ -67,12 +66,14 @@ class StandInGpu(Progress, TorchFunctionMode):
         """Whether a test that ended with this error might have passed on a GPU."""
         return stops.is_for_want_of_a_gpu(self, error, native_launches=native_launches)
 
-    def _skip_compile(self) -> None:
-        """Inductor would write C++ for these tensors, which says nothing of what it writes for a GPU."""
-        self.compile_skipped = True
+    def allow_tracing(self) -> None:
+        fake_tensor_adapter.install()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return compilers_hear_the_target()
 
     @contextmanager
-    def _switched_on(self) -> Iterator[None]:
+    def switched_on(self) -> Iterator[None]:
         """PyTorch switches a mode off while it handles a call, also for the user's code that it calls back."""
         with nullcontext() if dispatcher_adapter.is_on(self) else self:
             yield
@@ -81,7 +82,7 @@ class StandInGpu(Progress, TorchFunctionMode):
     def _backward(self) -> Iterator[None]:
         outer, self._in_backward = self._in_backward, self.gpu_used
         try:
-            with self._switched_on():
+            with self.switched_on():
                 yield
         finally:
             self._in_backward = outer
@@ -89,7 +90,9 @@ class StandInGpu(Progress, TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
-        if torch_adapter.only_parses_a_device(function):
+        if is_compiling() and name == "__get__":
+            return self._attribute(function, args[0], has_mark(args[:1], ON_GPU))
+        if is_compiling() or torch_adapter.only_parses_a_device(function):
             return function(*args, **kwargs)
         tensors = tensors_among((*args, *kwargs.values()))
         on_gpu = self._in_backward or has_mark(tensors, ON_GPU)
@@ -97,7 +100,7 @@ class StandInGpu(Progress, TorchFunctionMode):
             return self._attribute(function, args[0], on_gpu)
         has_subclass = types and on_gpu and dispatcher_adapter.subclasses_are_heard()
         for handler in dispatcher_adapter.own_handlers(types, "__torch_function__") if has_subclass else ():
-            with self._switched_on():
+            with self.switched_on():
                 if (result := handler(function, types, args, kwargs)) is not NotImplemented:
                     return result
         args, wanted = _move_to_cpu(function, name, args, kwargs)
@@ -178,6 +181,10 @@ def _move_to_cpu(
     if name == "to" and len(args) > 1 and type(args[1]) in (str, int, torch.device):
         wanted = is_cuda(args[1]) or isinstance(args[1], int)
         return ((args[0], "cpu", *args[2:]) if wanted else args), wanted
+    if dispatcher_adapter.full_name(function) and any(
+        isinstance(each, torch.device) and is_cuda(each) for each in args
+    ):
+        return tuple(torch.device("cpu") if isinstance(each, torch.device) else each for each in args), True
     if is_cuda(device) or isinstance(device, int):
         kwargs["device"] = "cpu"
         return args, True

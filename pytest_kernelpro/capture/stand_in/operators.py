@@ -11,6 +11,7 @@ from pytest_kernelpro.capture import dispatcher_adapter as dispatcher
 from pytest_kernelpro.capture import torch_adapter
 from pytest_kernelpro.capture.habits import LARGE_COPY_BYTES
 from pytest_kernelpro.capture.stand_in import skipped_work
+from pytest_kernelpro.capture.stand_in.callers import is_compiling
 from pytest_kernelpro.capture.stand_in.marks import UNKNOWN, set_mark, tensors_among
 from pytest_kernelpro.capture.stand_in.progress import Progress
 from pytest_kernelpro.capture.stand_in.registered_kernels import RegisteredKernels
@@ -52,6 +53,8 @@ class Operators:
                 yield
 
     def _handle(self, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        if is_compiling():
+            return operator(*args, **kwargs)
         outer = self._is_handling, self._subclasses_are_heard
         self._is_handling, self._subclasses_are_heard = True, dispatcher.subclasses_are_heard()
         try:

@@ -21,6 +21,7 @@ class Progress:
         self.values_unknown = False
         self.values_read = False
         self.compile_skipped = False
+        self.why_not_compiled = ""
         # Called in place of anything that needs the GPU, while a test runs that nobody asked to have gated.
         self.refuse: Callable[[], None] | None = None
         self.gaps: list[str] = []
@@ -42,6 +43,13 @@ class Progress:
         if self._enter_call(sys._getframe(1)):
             self._call_launches = True
             self._note_gap()
+
+    def compile_left_out(self, why: str) -> None:
+        self.compile_skipped, self.why_not_compiled = True, self.why_not_compiled or why
+
+    def guessed(self, result: Any) -> Any:
+        self.values_read = True
+        return result
 
     def steered(self, frame: FrameType) -> None:
         """An unknown value has decided a branch or a size. In a call that launches, other launches may hang on it."""

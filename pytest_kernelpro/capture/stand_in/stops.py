@@ -9,17 +9,10 @@ from pytest_kernelpro.capture import dispatcher_adapter
 from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.stand_in.callers import users_frame
 from pytest_kernelpro.capture.stand_in.progress import Progress
+from pytest_kernelpro.errors import NeedsGpu, NeedsTimings
 
 _FROM_VALUES = (AssertionError, ArithmeticError, IndexError, ValueError, RuntimeError)
 _DRIVER_FILE = "libcuda"
-
-
-class NeedsGpu(AssertionError, RuntimeError):
-    """PyTorch raises one or the other of these, by how it was built."""
-
-
-class NeedsTimings(BaseException):
-    """No Exception, which a tuner would take for a slow configuration and go on to store a winner."""
 
 
 def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_launches: bool) -> bool:
@@ -30,7 +23,10 @@ def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_lau
         return True
     if dispatcher_adapter.is_missing_from_this_build(error) or _is_from_cuda_itself(error):
         return True
-    if progress.compile_skipped and isinstance(error, AssertionError):  # it may be about what was compiled
+    # It may be about what was compiled, or say that nothing was.
+    if progress.compile_skipped and (
+        isinstance(error, AssertionError) or type(error).__module__ == "torch._dynamo.exc"
+    ):
         return True
     if isinstance(error, OSError | ImportError):
         return _DRIVER_FILE in str(error)

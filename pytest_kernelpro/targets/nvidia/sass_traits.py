@@ -1,6 +1,5 @@
 """What a kernel's hot SASS amounts to: the kinds of instruction that decide its speed."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,13 +20,12 @@ from pytest_kernelpro.targets.nvidia.accesses import (
 )
 from pytest_kernelpro.targets.nvidia.lanes import Warp
 from pytest_kernelpro.targets.nvidia.sass import HotCode, hot_code
+from pytest_kernelpro.targets.traffic import access_width, spill_traits
 
 _FP64 = ("DADD", "DMUL", "DFMA")
 _MULTIPLY_ADDS = ("FFMA", "FFMA2", "HFMA2", "DFMA")
 _WGMMA_SHAPE = re.compile(r"GMMA\.(?:SP\.)?64x(\d+)x")
 _REGISTER = re.compile(r"[-|~]*R(\d+)")
-# Share of the main loop's instructions that touch local memory.
-_SPILL_LEVELS = ((0.10, "heavy"), (0.02, "moderate"), (0.0, "light"))
 
 
 def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool = False) -> Reading:
@@ -82,12 +80,11 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
         "wide_loops": source_loops(wide_loops),
         "narrow_loops": source_loops(narrow_loops),
         "serialised_mma": bool(serialised),
-        "spills": next((name for share, name in _SPILL_LEVELS if len(spills) > share * len(main)), "none"),
+        **spill_traits(len(spills), len(main)),
         "helpers": "none" if tiled or not code.loops else "spilling" if helper_spills else "in registers",
         "fp64": bool(fp64),
         # Only an unoptimised build leaves moves of a register to itself.
         "debug_build": len(self_moves) >= 2,
-        "spill_percent": _rounded(100 * len(spills) / max(len(main) - len(spills), 1)),
         "mma_width": max(
             (int(shape[1]) for i in products(main) if (shape := _WGMMA_SHAPE.search(i.opcode))), default=0
         ),
@@ -115,11 +112,6 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
     return Reading(traits, evidence, instruction_mix(code.instructions), facts)
 
 
-def _rounded(percent: float) -> int:
-    """To half an octave, so that small edits leave the baseline alone. 0 under 1."""
-    return round(2 ** (round(2 * math.log2(percent)) / 2)) if percent >= 1 else 0
-
-
 def _mma_kind(instruction: Instruction, tcgen05_tf32: bool) -> str:
     family = instruction.stem
     if family == "UTCHMMA":  # the operand type is in a run-time descriptor, not in the opcode
@@ -145,30 +137,8 @@ def _access_width(
     tiled: bool,
     ignored: set[Instruction],
 ) -> tuple[int, list[Instruction]]:
-    """The narrowest width at which a real share of the data moves. Lone scalar accesses do not count."""
-    best: list[list[Instruction]] = []
-    streams: list[list[Instruction]] = []
-    for region in regions:
-        accesses = among(region, stems)
-        groups = defaultdict(list)
-        for access in accesses:
-            if access not in ignored:
-                groups[bits(access), access.location].append(access)
-        heavy = [group for group in groups.values() if len(group) >= 4 and size(group) * 5 >= size(accesses)]
-        if groups:
-            widest = max(groups.values(), key=lambda group: (bits(group[0]), len(group)))
-            # One narrow access for each wide one fetches that vector's scale, not a stream of its own.
-            heavy = [group for group in heavy if bits(group[0]) == bits(widest[0]) or len(group) > len(widest)]
-            streams += heavy
-            # Beside wide accesses, narrow ones on another branch are a tail, or the path for unaligned data.
-            beside = [g for g in heavy if bits(g[0]) < bits(widest[0]) and (tiled or not code.can_skip(g, widest[0]))]
-            best.append(min([widest, *beside], key=lambda group: bits(group[0])))
-    if not best:
-        return 0, []
-    chosen = max(best, key=lambda group: bits(group[0]))
-    if tiled:
-        chosen = min([chosen, *streams], key=lambda group: bits(group[0]))
-    return bits(chosen[0]), chosen
+    accesses = [among(region, stems) for region in regions]
+    return access_width(accesses, bits, size, ignored=ignored, can_skip=None if tiled else code.can_skip)
 
 
 def _staged_loads(level: Sequence[Instruction]) -> list[Instruction]:

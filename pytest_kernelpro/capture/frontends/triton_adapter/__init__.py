@@ -3,7 +3,8 @@
 tests/test_contracts.py holds Triton to what is assumed here.
 """
 
-import sys
+import dataclasses
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from pytest_kernelpro.capture.frontends.frontend import AbsentGpu, Compiled, Fro
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.triton_adapter import autotuning, launches, requests
 from pytest_kernelpro.capture.frontends.triton_adapter.driver import StandInDriver
-from pytest_kernelpro.capture.frontends.triton_adapter.shared import method, state, thread
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import changed_inside, method, state, thread, version
 from pytest_kernelpro.capture.frontends.triton_adapter.signatures import launch_from_signature
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.model import Origin
+from pytest_kernelpro.target import Target
 
 __all__ = [
     "NEWEST_TESTED",
@@ -25,6 +28,7 @@ __all__ = [
     "LaunchRequest",
     "Listener",
     "TritonLaunches",
+    "as_compiled",
     "install",
     "is_launching",
     "launch_from_signature",
@@ -34,6 +38,7 @@ __all__ = [
 ]
 
 OLDEST, NEWEST_TESTED = (3, 6), (3, 9)
+_PARAMETERS = {"JITFunction.run": ("grid", "warmup"), "CompiledKernel.launch_metadata": ("grid", "stream")}
 
 
 class TritonLaunches(Frontend):
@@ -54,8 +59,9 @@ class TritonLaunches(Frontend):
         return is_launching()
 
 
-def version() -> str:
-    return str(getattr(sys.modules.get("triton"), "__version__", ""))
+def as_compiled(kernel: Any, origin: Origin) -> Compiled:
+    """Of a kernel that another compiler has had Triton build."""
+    return dataclasses.replace(launches.described(kernel, None), origin=origin)
 
 
 def is_launching() -> bool:
@@ -89,6 +95,7 @@ def install(targets: tuple[str, ...] = (), on_launch: Callable[[Sequence[Any] | 
             (Autotuner, "run", autotuning.on_tuner_run),
             (Autotuner, "_bench", autotuning.on_trial),
         ]
+        _check_contract({f"{owner.__name__}.{name}": getattr(owner, name) for owner, name, _ in wrappers})
         for owner, name, wrapper, original in [(*row, getattr(row[0], row[1])) for row in wrappers]:
             setattr(owner, name, method(wrapper, original))
         for layer in (JITFunction, Autotuner, Heuristics):
@@ -97,17 +104,24 @@ def install(targets: tuple[str, ...] = (), on_launch: Callable[[Sequence[Any] | 
         if targets:
             state.driver = StandInDriver(targets, on_launch)
             driver.set_active(state.driver)
-            backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+            real = backends[str(Target(targets[0]).vendor)].driver
+            real.is_active, real.__new__ = staticmethod(lambda: True), staticmethod(lambda _: state.driver)
     except (ImportError, AttributeError, KeyError) as error:
-        state.problem = f"Triton {version()} has changed inside ({error}), so its kernels cannot be seen"
+        state.problem = changed_inside(error)
     except NotChecked as error:
         state.problem = str(error)
 
 
 def _check_version() -> None:
     release = tuple(int(part) for part in version().split(".")[:2] if part.isdigit())
-    if not OLDEST <= release <= NEWEST_TESTED:
-        supported = f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}"
-        state.problem = f"Triton {version()} is unknown to this release, which supports {supported}; change one of them"
-        if release < OLDEST:
-            raise NotChecked(state.problem)
+    if release < OLDEST:
+        raise NotChecked(f"Triton {version()} is too old; install {OLDEST[0]}.{OLDEST[1]} or later")
+
+
+def _check_contract(methods: dict[str, Any]) -> None:
+    """A newer release is taken at its word if these hold. That each launch is heard is checked as it happens."""
+    for name, needed in _PARAMETERS.items():
+        parameters = inspect.signature(methods[name]).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if not takes_any and (missing := [each for each in needed if each not in parameters]):
+            raise NotChecked(changed_inside(f"{name} has no parameter '{missing[0]}'"))

@@ -9,7 +9,14 @@ from typing import Any
 
 from pytest_kernelpro.capture.frontends import config_sample
 from pytest_kernelpro.capture.frontends.frontend import Compiled, Sample
-from pytest_kernelpro.capture.frontends.triton_adapter.shared import JitCall, TunerCall, method, state, thread
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import (
+    JitCall,
+    TunerCall,
+    machine_code,
+    method,
+    state,
+    thread,
+)
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.wording import exception_line
 
@@ -157,7 +164,7 @@ def cubins(call: TunerCall, arch: str, only: Iterable[int] | None = None) -> Ite
         except (TritonError, RuntimeError, NotChecked):  # the autotuner could not have picked it either
             continue
         if built:
-            yield built[0].asm["cubin"]
+            yield machine_code(built[0])
 
 
 def sample_of(call: TunerCall, kept: TunerCall, name: str, arch: str, describe: Callable[..., Compiled]) -> Sample:

@@ -33,7 +33,7 @@ class StandInDriver:
             "max_shared_mem": gpu.shared_bytes,
             "max_num_regs": 65536,
             "multiprocessor_count": gpu.multiprocessors,
-            "warpSize": 32,
+            "warpSize": Target(self.targets[device]).lanes,
         }
 
     def get_current_device(self) -> int:
@@ -50,7 +50,9 @@ class StandInDriver:
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
-        return GPUTarget("cuda", Target(self.targets[self.device]).number, 32)
+        target = Target(self.targets[self.device])
+        backend, arch = ("hip", target.name) if target.vendor == "amd" else ("cuda", target.number)
+        return GPUTarget(backend, arch, target.lanes)
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -3,19 +3,31 @@
 import dataclasses
 import functools
 import inspect
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_kernelpro import device_lock
+from pytest_kernelpro.capture.frontends import generated_source
 from pytest_kernelpro.capture.frontends.frontend import Compiled
 from pytest_kernelpro.capture.frontends.triton_adapter import autotuning, shapes
 from pytest_kernelpro.capture.frontends.triton_adapter.requests import note_settings
-from pytest_kernelpro.capture.frontends.triton_adapter.shared import JitCall, TunerCall, state, thread
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import (
+    JitCall,
+    TunerCall,
+    changed_inside,
+    machine_code,
+    state,
+    thread,
+)
 from pytest_kernelpro.capture.frontends.triton_adapter.signatures import signature_of
 from pytest_kernelpro.capture.frontends.triton_adapter.written import written_tensors
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.target import Target
+from pytest_kernelpro.wording import exception_line
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,8 +51,11 @@ def on_jit_run(original: Any, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
         if request.function is jit.fn:
             note_settings(request, args, kwargs)
     thread.jit_call = JitCall(jit, args, kwargs)
+    heard = thread.launches_heard
     try:
         kernel = original(jit, *args, **kwargs)
+        if kernel is not None and not kwargs.get("warmup") and heard == thread.launches_heard:
+            state.problem = changed_inside("a launch went past the place where launches are watched")
         if state.driver is not None and state.driver.device == 0 and hasattr(kernel, "hash"):
             _remembered.setdefault(kernel.hash, _Remembered()).siblings = list(_for_other_targets(original))
         return kernel
@@ -51,10 +66,21 @@ def on_jit_run(original: Any, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _for_other_targets(run: Any) -> Iterator[Any]:
     call = thread.jit_call
     assert state.driver and call
-    for target in state.driver.targets[1:]:
-        with state.driver.on(target):
-            kernel = run(call.function, *call.args, **call.kwargs)
-        yield kernel
+    first, *others = state.driver.targets
+    for target in others:
+        try:
+            with state.driver.on(target):
+                kernel = run(call.function, *call.args, **call.kwargs)
+        except Exception as error:
+            if Target(target).vendor == Target(first).vendor:
+                raise
+            _log.debug("a launch does not suit another vendor", exc_info=True)
+            state.listener.missed(
+                f"{call.function.__name__} does not build for {target} as it is launched for {first} "
+                f"({exception_line(error, 120)}); give {target} a run of its own"
+            )
+        else:
+            yield kernel
 
 
 def on_compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +89,7 @@ def on_compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def on_launch(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    thread.launches_heard += 1
     _report(kernel, args)
     if state.driver is not None:
         if thread.jit_call is None and kernel.hash in _remembered:
@@ -92,21 +119,22 @@ def _tuned_now() -> TunerCall | None:
 
 
 def _arch(kernel: Any) -> str:
-    return Target.nvidia(kernel.metadata.target.arch).name
+    arch = kernel.metadata.target.arch
+    return arch if isinstance(arch, str) else Target.nvidia(arch).name
 
 
-def _compiled(kernel: Any, call: JitCall | None) -> Compiled:
-    if kernel.metadata.target.backend != "cuda":
-        raise NotChecked(f"{kernel.name} is built for {kernel.metadata.target.backend}; only NVIDIA code can be read")
+def described(kernel: Any, call: JitCall | None) -> Compiled:
+    if (backend := kernel.metadata.target.backend) != "cuda" and state.driver is None:
+        raise NotChecked(f"{kernel.name} is built for {backend}; code for AMD is read only with --kernelpro-target")
     function = getattr(getattr(kernel.src, "fn", None), "fn", None)
     signature = signature_of(*call) if call else _remembered.get(kernel.hash, _Remembered()).signature
-    file = inspect.getfile(function) if function else ""
-    cubin, ptx = kernel.asm["cubin"], kernel.asm.get("ptx", "")
+    file = generated_source.users_file(inspect.getfile(function)) if function else ""
+    cubin, ptx = machine_code(kernel), kernel.asm.get("ptx", "")
     return Compiled(kernel.name, kernel.hash, _arch(kernel), cubin, file, signature, ptx=ptx)
 
 
 def _as_launched(kernel: Any) -> Compiled:
-    compiled = _compiled(kernel, thread.jit_call)
+    compiled = described(kernel, thread.jit_call)
     if live := _tuned_now():
         kept = autotuning.without_memory(live)
     elif thread.jit_call is None and (earlier := _remembered.get(kernel.hash, _Remembered()).tuner_call):
@@ -114,7 +142,7 @@ def _as_launched(kernel: Any) -> Compiled:
     else:
         return compiled
     call = live if live and state.driver else kept
-    sample = functools.partial(autotuning.sample_of, call, kept, kernel.name, compiled.arch, _compiled)
+    sample = functools.partial(autotuning.sample_of, call, kept, kernel.name, compiled.arch, described)
     alternatives = functools.partial(autotuning.cubins, kept, compiled.arch)
     if state.driver is None:  # on a GPU, nothing is done between a launch's set-up and the launch
         return dataclasses.replace(compiled, alternatives=alternatives, sample=functools.cache(sample))

@@ -18,7 +18,9 @@ def shape_of(kernel: Any, grid: Sequence[Any], arguments: Sequence[Any]) -> Laun
         data_bytes = sum(each.numel() * each.element_size() for each in tensors if isinstance(each, torch.Tensor))
         blocks = math.prod(map(int, grid))
     metadata = kernel.metadata
-    return LaunchShape(blocks * metadata.num_ctas, 32 * metadata.num_warps, metadata.shared, data_bytes)
+    return LaunchShape(
+        blocks * metadata.num_ctas, metadata.target.warp_size * metadata.num_warps, metadata.shared, data_bytes
+    )
 
 
 def sizes_now() -> Sizes:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class _Thread(threading.local):
     jit_call: JitCall | None = None
     tuner_call: TunerCall | None = None
     in_trial = False
+    launches_heard = 0
     # While a launch is under way: those of its requests that a listener has asked for.
     requests: tuple[LaunchRequest, ...] | None = None
     # While the adapter itself compiles a configuration: what the JIT function gave, and how it was called.
@@ -52,12 +54,24 @@ state = _State()
 thread = _Thread()
 
 
+def version() -> str:
+    return str(getattr(sys.modules.get("triton"), "__version__", ""))
+
+
+def changed_inside(how: object) -> str:
+    return f"Triton {version()} has changed inside ({how}), so its kernels cannot be seen"
+
+
 def method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
     return wrapped
+
+
+def machine_code(kernel: Any) -> bytes:
+    return kernel.asm["amdgcn"].encode() if kernel.metadata.target.backend == "hip" else kernel.asm["cubin"]  # type: ignore[no-any-return]
 
 
 def layers(kernel: Any) -> list[Any]:
