@@ -140,6 +140,7 @@ class Extensions(HostCode):
             state.listener.called_into(file)
         if extension.problem:
             state.listener.missed(extension.problem)
+        self.gpu.host_code_left_out = True
         tensors, result = _tensors(args, kwargs), None
         if returns not in ("void", "None", "()"):
             if not (tensors and re.fullmatch(r"(torch::|at::|torch\.)?Tensor", returns)):

@@ -133,6 +133,8 @@ class AbsentGpu(Protocol):
     targets: tuple[str, ...]
     project: Project
     gpu_used: bool
+    # It would have checked its arguments, and might have raised.
+    host_code_left_out: bool
 
     def guessed(self, result: Any) -> Any:
         """The same result, whose shape may be wrong. A test that then fails has only stopped."""

@@ -104,6 +104,7 @@ class HostCode(Frontend):
     def left_out(self, kernels: Callable[[], Sequence[Compiled]], written: Sequence[Any] | None) -> None:
         """In place of a call."""
         self.report(kernels)
+        self.gpu.host_code_left_out = True
         self.gpu.launch_left_out(written)
 
     def report(self, kernels: Callable[[], Sequence[Compiled]]) -> None:

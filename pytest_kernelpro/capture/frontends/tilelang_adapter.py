@@ -13,6 +13,7 @@ from pytest_kernelpro.capture.frontends import config_sample
 from pytest_kernelpro.capture.frontends.frontend import AbsentGpu, Compiled
 from pytest_kernelpro.capture.frontends.host_code import HostCode, remembered, state
 from pytest_kernelpro.capture.frontends.made_up_time import MadeUpTime
+from pytest_kernelpro.target import Target
 from pytest_kernelpro.targets import elf
 
 # A tensor that the kernel only reads, in its CUDA source.
@@ -42,6 +43,8 @@ class TileLang(HostCode):
         BaseKernelAdapter._post_init = call_nothing
         AutoTuner.run = lambda tuner, *_, **__: self._choose_without_timing(tuner)
         profiler.do_bench = profiler.bench.do_bench = _run_once
+        if self.target.vendor == "nvidia":
+            _answer_as(self.target)
 
     def _choose_without_timing(self, tuner: Any) -> Any:
         """A GPU may pick any configuration, so a call is taken to run each. No winner is stored."""
@@ -91,6 +94,26 @@ class TileLang(HostCode):
         else:  # from its cache, or built as a library
             packed = Path(getattr(adapter, "libpath", None) or adapter.lib_generator.libpath).read_bytes()
         return self.kernels_in(elf.embedded_cubins(packed))
+
+
+def _answer_as(target: Target) -> None:
+    """Its tests and its tile planner ask TVM and the CUDA runtime, each by an attribute's number."""
+    from tilelang import tvm
+    from tilelang.carver.arch.driver import cuda_driver
+
+    card, device = target.card, tvm.runtime.Device
+    assert card
+    version, ask = "{}.{}".format(*target.capability), device._GetDeviceAttr
+    of_tvm = {0: 1, 1: 1024, 2: 32, 3: 48 << 10, 4: version, 5: card.name, 7: card.multiprocessors}
+    of_tvm |= {13: card.l2_mib << 20, 14: card.memory_gib << 30}
+    of_runtime = {12: 1 << 16, 81: card.shared_bytes + 1024, 97: card.shared_bytes, 108: card.l2_mib << 19}
+
+    def answer(self: Any, kind: int, index: int, attribute: int) -> Any:
+        is_target = (kind, index) == (tvm.cuda().dlpack_device_type(), 0)
+        return of_tvm.get(attribute) if is_target else ask(self, kind, index, attribute)
+
+    device._GetDeviceAttr = answer
+    cuda_driver.get_device_attribute = lambda attribute, device_id=0: of_runtime.get(attribute)
 
 
 def _run_once(function: Callable[[], Any], *_: Any, quantiles: Sequence[float] | None = None, **__: Any) -> Any:

@@ -20,7 +20,7 @@ class Progress:
         # Set once a launch or a computation has been left out. The tensors that it concerns are marked.
         self.values_unknown = False
         self.values_read = False
-        self.compile_skipped = False
+        self.compile_skipped = self.host_code_left_out = False
         self.why_not_compiled = ""
         # Called in place of anything that needs the GPU, while a test runs that nobody asked to have gated.
         self.refuse: Callable[[], None] | None = None

@@ -1,6 +1,7 @@
 """Telling a test that stopped for want of a GPU from one that failed."""
 
 import dis
+import traceback
 from types import TracebackType
 
 import torch
@@ -13,6 +14,7 @@ from pytest_kernelpro.errors import NeedsGpu, NeedsTimings
 
 _FROM_VALUES = (AssertionError, ArithmeticError, IndexError, ValueError, RuntimeError)
 _DRIVER_FILE = "libcuda"
+_PYTEST_RAISES = ("_pytest.raises", "_pytest.python_api")
 
 
 def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_launches: bool) -> bool:
@@ -28,6 +30,8 @@ def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_lau
         isinstance(error, AssertionError) or type(error).__module__ == "torch._dynamo.exc"
     ):
         return True
+    if progress.host_code_left_out and _is_from_pytest_raises(error):
+        return True
     if isinstance(error, OSError | ImportError):
         return _DRIVER_FILE in str(error)
     from_values = isinstance(error, _FROM_VALUES) or not isinstance(error, Exception)  # the last: pytest.fail
@@ -37,6 +41,14 @@ def is_for_want_of_a_gpu(progress: Progress, error: BaseException, *, native_lau
 def _is_from_cuda_itself(error: BaseException) -> bool:
     module = str(last.tb_frame.f_globals.get("__name__")) if (last := _raised_at(error)) else ""
     return isinstance(error, AssertionError | RuntimeError) and module.startswith(("torch.cuda", "torch.accelerator"))
+
+
+def _is_from_pytest_raises(error: BaseException) -> bool:
+    """The test waited for an error that did not come."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        frame.f_globals.get("__name__") in _PYTEST_RAISES and frame.f_code.co_name == "__exit__" for frame in frames
+    )
 
 
 def _raised_at(error: BaseException) -> TracebackType | None:
