@@ -19,7 +19,7 @@ def test_skipped():
     square()
 
 def test_with_a_gap():
-    torch.compile(torch.neg)(square())
+    square(), torch.cuda.current_blas_handle()
 """
 
 
@@ -45,6 +45,6 @@ def test_strict_fails_on_lost_coverage_only(project):
     }
 
     project.edit("test_kernel.py", "def test_square", "@pytest.mark.skip\ndef test_square")
-    project.edit("test_kernel.py", "torch.compile(torch.neg)(square())", "pytest.skip()")
+    project.edit("test_kernel.py", "square(), torch.cuda.current_blas_handle()", "pytest.skip()")
     lost = verdicts(project.run(TARGET))
     assert lost["square"] == lost["with_a_gap"] == ("not-checked", "KP003")

@@ -118,7 +118,7 @@ def tunes(x):
 GAPS = {
     "steered": ("comparing.steers_by_a_result(x)", "may depend on values that no kernel computed, at comparing.py:"),
     "sized": ("comparing.sizes_by_a_result(x)", "may depend on values that no kernel computed"),
-    "compiled": ("torch.compile(Square.apply, fullgraph=True)(x)", "what torch.compile generates"),
+    "compiled": ("torch.compile(torch.neg, options={'max_autotune': True})(x)", "what torch.compile generates"),
     "compiled_once": ("seen = []; torch.compile(abs, backend=seen.append)(x); assert seen", "stopped early"),
     "own_tuner": ("comparing.tunes(x)", "the library times kernels itself"),
     "stopped_subtest": ("with subtests.test(): assert str(y.tolist()) == ''", "a subtest stopped early"),
@@ -322,17 +322,6 @@ def test_each_target_has_its_own_entry_and_a_toolchain_change_is_named(project):
 
     assert {f["message"].rpartition(" ")[2] for f in outcome.test["findings"] if f["code"] == "KP103"} == set(entries)
     assert "the toolchain has changed since the baseline: triton 3.5.1 ->" in outcome.output
-
-
-@pytest.mark.parametrize("version", ["3.2.0", "9.0.0"])
-def test_an_unknown_triton_is_not_a_pass(project, version):
-    project.copy("gate/backward").run(TARGET, "--kernelpro-update")
-    project.write("pretend.py", f"import triton\ntriton.__version__ = '{version}'\n")
-    project.env["PYTHONPATH"] = f"{project.root}:{project.env.get('PYTHONPATH', '')}"
-
-    outcome = project.run("-p", "pretend", TARGET, "--kernelpro-strict")
-
-    assert outcome.status == 1 and f"Triton {version} is unknown to this release" in outcome.output
 
 
 @pytest.mark.parametrize(

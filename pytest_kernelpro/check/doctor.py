@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from pytest_kernelpro import tools
-from pytest_kernelpro.capture.frontends import cupti, triton_adapter
+from pytest_kernelpro.capture.frontends import cupti
+from pytest_kernelpro.capture.frontends.registry import frontends
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.measure import ncu
 from pytest_kernelpro.measure.counters import columns_for
@@ -34,7 +35,9 @@ _TRIAL_S = 90.0
 
 def examine() -> Iterator[Line]:
     yield "torch", True, torch.__version__
-    yield _triton()
+    for frontend in frontends():
+        if readiness := frontend.readiness():
+            yield frontend.title, *readiness
     if torch.cuda.is_available():
         yield "GPU", True, _gpu()
         yield _cupti()
@@ -56,15 +59,6 @@ def examine() -> Iterator[Line]:
         bool(header_folder()),
         str(header_folder() or "for a model to read; install the 'cutlass' extra"),
     )
-
-
-def _triton() -> Line:
-    try:
-        import triton
-    except ImportError:
-        return "Triton", False, "not installed; install the 'triton' extra to gate Triton kernels"
-    triton_adapter.install()
-    return "Triton", not triton_adapter.state.problem, triton_adapter.state.problem or triton.__version__
 
 
 def _gpu() -> str:

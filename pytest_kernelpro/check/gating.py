@@ -187,13 +187,9 @@ class Check:
                 return "torch.compile ran eagerly"
             if arch != environment.stand_in.targets[0] and recorded.origin != "extension":
                 return "it is built only for a run's first target"
-            return (
-                "the test stopped before it"
-                if self.stopped
-                else "it could not be read"
-                if self.watch.recorder.gaps
-                else ""
-            )
+            if self.stopped:
+                return "the test stopped before it"
+            return "it could not be read" if self.watch.recorder.gaps else ""
         if recorded.origin == "extension":
             return "a GPU shows only those of an extension's kernels that run"
         if recorded.origin == "cpu" or (recorded.origin == "cuda" and inspection.has_cuda_binaries):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro import tools
 from pytest_kernelpro.capture.frontends import extension_build
 from pytest_kernelpro.capture.frontends.built_files import BuiltFiles
 from pytest_kernelpro.capture.frontends.frontend import AbsentGpu, Sighting, Wanted
@@ -38,6 +39,10 @@ class _Extension:
 
 class Extensions(HostCode):
     title, origin, module, distribution = "CUDA extensions", "extension", "torch.utils.cpp_extension", ""
+
+    def readiness(self) -> tuple[bool, str]:
+        nvcc = tools.find("nvcc")
+        return bool(nvcc), f"built by {nvcc}" if nvcc else "only those built already; install the CUDA toolkit for nvcc"
 
     def install(self, absent_gpu: AbsentGpu | None) -> None:
         super().install(absent_gpu)

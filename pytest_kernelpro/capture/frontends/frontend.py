@@ -159,6 +159,10 @@ class Frontend(Protocol):
 
     title: ClassVar[str] = ""
 
+    def readiness(self) -> tuple[bool, str] | None:
+        """For `kernelpro doctor`: whether it can gate here with no GPU, and with what, or what is missing."""
+        return None
+
     def install(self, absent_gpu: AbsentGpu | None) -> None:
         """Once in a process, before the project's code is imported."""
         return

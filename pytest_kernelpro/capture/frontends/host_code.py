@@ -41,6 +41,12 @@ class HostCode(Frontend):
         """Once the compiler is imported: have its calls go to `left_out`."""
         raise NotImplementedError
 
+    def readiness(self) -> tuple[bool, str]:
+        try:
+            return True, importlib.metadata.version(self.distribution)
+        except importlib.metadata.PackageNotFoundError:
+            return False, f"{self.distribution} is not installed"
+
     def install(self, absent_gpu: AbsentGpu | None) -> None:
         if absent_gpu:
             self.gpu = absent_gpu

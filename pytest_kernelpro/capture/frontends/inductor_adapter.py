@@ -43,6 +43,10 @@ _has_compiled = False
 class Inductor(HostCode):
     title, origin, module, distribution = "Inductor", "inductor", "torch._dynamo", ""
 
+    def readiness(self) -> tuple[bool, str]:
+        has_triton, _ = triton_adapter.TritonLaunches().readiness()
+        return has_triton, f"of PyTorch {torch.__version__}" if has_triton else "it needs Triton"
+
     def patch(self) -> None:
         from torch._dynamo import convert_frame
         from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState

@@ -42,6 +42,17 @@ _PARAMETERS = {"JITFunction.run": ("grid", "warmup"), "CompiledKernel.launch_met
 
 
 class TritonLaunches(Frontend):
+    title = "Triton"
+
+    def readiness(self) -> tuple[bool, str]:
+        try:
+            from triton.backends import backends
+        except ImportError:
+            return False, "not installed; install the 'triton' extra to gate Triton kernels"
+        install()
+        vendors = " and ".join(name.upper() for name in ("nvidia", "amd") if name in backends)
+        return not state.problem, state.problem or f"{version()}, with Gluon, for {vendors}"
+
     def install(self, absent_gpu: AbsentGpu | None) -> None:
         when_imported(
             "triton", lambda: install(absent_gpu.targets, absent_gpu.launch_left_out) if absent_gpu else install()
