@@ -13,6 +13,7 @@ from pytest_kernelpro.measure.paired import compare
 from pytest_kernelpro.verify.judge import Judge
 from pytest_kernelpro.verify.oracle import Oracle
 from pytest_kernelpro.verify.runner import Run
+from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.verify.tolerance import Policy, calibrated, error_of, widened
 from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.verify.widening import is_gradient
@@ -277,3 +278,14 @@ def test_inputs_larger_than_the_tests_may_be_dropped_for_want_of_memory():
     checked = verify(short_of_memory_on(lambda x: x.numel() > 64 * 48), lambda x: x + x, torch.rand(64, 48))
 
     assert checked.dropped and all(name.startswith("sizes ") for name in checked.dropped)
+
+
+@pytest.mark.parametrize(("gain", "rounds", "is_settled"), [(8, 32, True), (8, 16, False), (1.1, 32, False)])
+def test_a_noisy_race_ends_early_only_on_a_large_gain(gain, rounds, is_settled):
+    noise = random.Random(0)
+    times = Times(on_gpu=False, rounds=rounds)
+    for arm, time_us in {"old": 1000 * gain, "new": 1000}.items():
+        samples = [time_us * noise.uniform(1, 1.1) for _ in range(rounds)]
+        times.samples[arm] = {"wall": samples, "judge": [each + 500 for each in samples]}
+
+    assert times.is_settled("old", "new") == is_settled

@@ -59,7 +59,14 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.is_complex():
         first, second = torch.view_as_real(first), torch.view_as_real(second)
     integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
+    if _is_whole_words(first) and _is_whole_words(second):  # a CPU compares value by value, so wider ones are quicker
+        first, second, integer = first.detach().view(-1), second.detach().view(-1), torch.int64
     return torch.equal(first.detach().view(integer), second.detach().view(integer))
+
+
+def _is_whole_words(tensor: torch.Tensor) -> bool:
+    offset = tensor.storage_offset() * tensor.element_size()
+    return tensor.numel() > 1 and tensor.is_contiguous() and not offset % 8 and not tensor.nbytes % 8
 
 
 def is_plain(value: object) -> bool:

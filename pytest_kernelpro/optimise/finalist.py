@@ -14,6 +14,7 @@ from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wro
 from pytest_kernelpro.errors import NotFaster as NotFaster
 from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
+from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
 from pytest_kernelpro.optimise import costs, races
 from pytest_kernelpro.optimise.builds import check_builds
@@ -29,7 +30,7 @@ from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify.judge import Checked
 from pytest_kernelpro.verify.probes.plan import probe
-from pytest_kernelpro.verify.race import Arm
+from pytest_kernelpro.verify.race import Arm, one_thread
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.worker import sandbox
@@ -37,6 +38,8 @@ from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _MOST_NOISE_MARGIN = 1.0
+# On smaller inputs, more threads cost the workers more than they save the judge.
+_ONE_THREAD_BYTES = 16 << 20
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
 _BATCH_US, _LARGEST_BATCH = 10_000, 200
 _SANITIZER = ("--tool", "memcheck", "--padding", "256", "--print-limit", "1", "--report-api-errors", "no")
@@ -125,8 +128,10 @@ class Finalist:
         return self._start(self._cache, None, job=dataclasses.replace(harness.job, subject={}), **options)
 
     def verify(self, node: Node, *, against_compile: bool) -> Win:
+        is_small = size_in_bytes(self._harness.record.inputs.values()) < _ONE_THREAD_BYTES
         try:
-            return self._verify(node, against_compile)
+            with one_thread() if is_small else contextlib.nullcontext():
+                return self._verify(node, against_compile)
         finally:
             self._harness.release(*self._workers)
             self._tests.stop()
@@ -155,6 +160,10 @@ class Finalist:
         self._time_once()
         unshown = check_builds(harness, self._files)
         harness.release(self._checked_worker)
+        if not harness.large:  # they load while the tests run, and before anything is timed
+            self._tests.start()
+            _ = self._fresh_pair
+            self._wait_for_workers()
         others = self._every_call
         neighbours = Neighbours(harness, self._files, self._tests.ids)
         neighbours.judge()
@@ -227,7 +236,7 @@ class Finalist:
         harness = self._harness
         self._wait_for_workers()
         arms = {"original": Arm(harness.original), "candidate": Arm(self._checked_worker)}
-        comparison = races.short(harness, arms).compare("original", "candidate")
+        comparison = races.until_settled(harness, arms).compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + harness.settings.min_gain:
             raise NotFaster(
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup

@@ -32,10 +32,18 @@ def short(harness: Harness, arms: Mapping[str, Arm]) -> Times:
     return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS)
 
 
+def until_settled(harness: Harness, arms: Mapping[str, Arm]) -> Times:
+    return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS, _is_settled)
+
+
+def _is_settled(times: Times) -> bool:
+    return times.is_settled("original", "candidate")
+
+
 def full(harness: Harness, arms: Mapping[str, Arm], calls: int, seconds: float) -> tuple[Times, int]:
     """With the number of calls that were checked. Once the times have settled, others may use the device too."""
     began = device_lock.clock()
-    times = alone(harness, arms, calls, seconds, lambda times: times.is_settled("original", "candidate"))
+    times = alone(harness, arms, calls, seconds, _is_settled)
     made, seconds_left = times.rounds, seconds - (device_lock.clock() - began)
     if made == calls or seconds_left <= 0:
         return times, made

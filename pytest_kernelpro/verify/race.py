@@ -44,7 +44,7 @@ class Arm:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """This process's idle OpenMP threads would spin on the cores that are being timed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -82,7 +82,7 @@ def race(
         gc.collect()
     least = paired.MIN_PAIRS * (wall_every if times.on_gpu else 1) + 1
     deadline, has_room = device_lock.clock() + patience * seconds, False
-    with _one_thread():
+    with one_thread():
         for number in range(-_WARM_UP_ROUNDS, rounds):
             is_spent = times.longest_total_us > seconds * 1e6 or device_lock.clock() > deadline
             is_spent |= number > 0 and not number % _LOOK_EVERY and is_enough(times)

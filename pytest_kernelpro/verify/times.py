@@ -11,6 +11,8 @@ from pytest_kernelpro.wording import duration
 
 # A coarser clock has to show this share of the saving that a finer one claims.
 _LEAST_SHARE = 0.4
+# A race may end after so many rounds, if each interval spans only this share of the gain's logarithm.
+_LEAST_ROUNDS, _SHARE_OF_THE_GAIN = 32, 0.1
 
 
 @dataclass
@@ -74,13 +76,15 @@ class Times:
         return least_seen > 0 and seen >= _LEAST_SHARE * saving_us
 
     def is_settled(self, old: str, new: str) -> bool:
-        """On a GPU: every ratio is as sharp as the timer can make it, and every clock confirms the gain."""
-        if not self.on_gpu:
+        """Every ratio is as sharp as the timer can make it or the gain needs, and every clock confirms the gain."""
+        if self.rounds < _LEAST_ROUNDS:
             return False
-        ratios = [self.compare(other, new) for other in self.samples if other != new]
-        saving = self._saving(old, new, "device")[1]
-        is_sharp = all(ratio.high < (1 + paired.RESOLUTION) * ratio.low for ratio in ratios)
-        return is_sharp and all(self.shows(saving, old, new, clock) for clock in ("device", "wall", "judge"))
+        ratios = {other: self.compare(other, new) for other in self.samples if other != new}
+        widest = max(1 + paired.RESOLUTION, ratios[old].speedup ** _SHARE_OF_THE_GAIN)
+        clocks = ("device", "wall", "judge") if self.on_gpu else ("wall", "judge")
+        saving = self._saving(old, new, clocks[0])[1]
+        is_sharp = all(ratio.high < widest * ratio.low for ratio in ratios.values())
+        return is_sharp and all(self.shows(saving, old, new, clock) for clock in clocks)
 
     def _saving(self, old: str, new: str, clock: str) -> tuple[float, float, float]:
         pairs = zip(self.samples[old][clock], self.samples[new][clock], strict=True)

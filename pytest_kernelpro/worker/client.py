@@ -1,6 +1,5 @@
 """The judge's handle on a worker."""
 
-import dataclasses
 import math
 import os
 import shutil
@@ -289,7 +288,7 @@ class Worker:
             torch.cuda.synchronize()
         message = {
             "do": "call",
-            "request": dataclasses.asdict(request),
+            "request": vars(request),
             **_described(inputs, slots),
             "arenas": [self._inputs.describe(), self._outputs.describe()],
             "release": large and not request.keeps_memory,

@@ -98,7 +98,8 @@ def _work(descriptors: list[int]) -> NoReturn:
 
 def main(connection: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _preload(["pytest_kernelpro.worker.session"])
+    # The second is imported by a process's first backward pass.
+    _preload(["pytest_kernelpro.worker.session", "torch.fx.experimental.symbolic_shapes"])
     while True:
         data, descriptors, *_ = socket.recv_fds(connection, _MOST_BYTES, _MOST_DESCRIPTORS)
         if not data:

@@ -220,10 +220,12 @@ class Server:
 
     def _warm_up(self, request: Request, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
+        if request.poison is not None or request.precise:  # not timed
+            return
         if self._device.type == "cpu":  # wakes the thread pool, and lets the system spread it over the cores
             for _ in range(3):
                 self._busywork.zero_()
-        elif released and request.poison is None and not request.precise and self._has_answered:
+        elif released and self._has_answered:
             # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc. Not
             # before a first call, whose lasting buffers would be cut from it and keep it from being given back.
             with suppress(torch.OutOfMemoryError):
