@@ -53,6 +53,46 @@ def test_inductors_backward_kernels_are_seen_and_a_choice_by_time_is_a_gap(proje
     assert "a GPU picks kernels by their times" in tests["chosen_by_time"]["reasons"][0]
 
 
+CONSTANTS = """
+import pytest, torch
+
+@pytest.mark.kernelpro
+@pytest.mark.parametrize("make", [
+    lambda x: torch.as_tensor(2.5, dtype=x.dtype, device=x.device),
+    lambda x: torch.tensor(2.5, device="cuda"),
+    lambda x: torch.tensor(2.5).to(x.device),
+    lambda x: torch.tensor([2.5, 1.0], device=x.device).sum(),
+    lambda x: x.new_tensor(2.5),
+])
+def test_constant(make):
+    torch.compile(lambda x: x.sin() / make(x))(torch.randn(64, 64, device="cuda"))
+"""
+
+
+def test_a_compiled_function_may_make_constants_on_the_gpu(project):
+    outcome = project.write("test_kernel.py", CONSTANTS).run(TARGET, "--kernelpro-update")
+
+    assert [test["outcome"] for test in outcome.tests] == ["new"] * 5, outcome.output
+
+
+OWN_CACHE = """
+import pytest
+from torch._inductor.utils import fresh_cache
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    with fresh_cache():
+        return (yield)
+"""
+
+
+def test_helion_is_gated_where_a_test_removes_the_generated_code(project):
+    pytest.importorskip("helion")
+    outcome = project.copy("gate/helion").write("conftest.py", OWN_CACHE).run(TARGET, "--kernelpro-update")
+
+    assert outcome.test["outcome"] == "new", outcome.output
+
+
 INLINE = '''
 import pytest, torch
 from torch.utils.cpp_extension import load_inline

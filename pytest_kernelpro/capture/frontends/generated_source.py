@@ -7,12 +7,14 @@ from pytest_kernelpro.model import Location
 
 # Helion writes one above each statement.
 _ORIGIN = re.compile(r"^\s*# src\[([^:\]]+):(\d+)\]", re.MULTILINE)
-# By the name of a generated file, which is a digest of it: its path, and the user's file.
-_files: dict[str, tuple[Path, str]] = {}
+# By the name of a generated file, which is a digest of it: its text, and the user's file.
+_files: dict[str, tuple[str, str]] = {}
 
 
 def register(generated: str, source: str) -> None:
-    _files[Path(generated).name] = Path(generated), source
+    """Reads it now, since a test may remove its compiler's cache before its kernels are inspected."""
+    if (name := Path(generated).name) not in _files:
+        _files[name] = Path(generated).read_text(), source
 
 
 def users_file(path: str) -> str:
@@ -23,6 +25,6 @@ def users_line(location: Location | None) -> Location | None:
     if location is None or Path(location.path).name not in _files:
         return location
     generated, source = _files[Path(location.path).name]
-    above = "\n".join(generated.read_text().split("\n")[: location.line])
+    above = "\n".join(generated.split("\n")[: location.line])
     lines = [int(line) for name, line in _ORIGIN.findall(above) if name == Path(source).name]
     return Location(source, lines[-1]) if lines else location

@@ -7,6 +7,7 @@ told that they are on the meta device, while Python is told "cuda".
 import dataclasses
 import functools
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -23,7 +24,7 @@ def _for_cpp(device: Any) -> Any:
 @functools.cache
 def install() -> None:
     from torch._subclasses import fake_tensor, functional_tensor, meta_utils
-    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+    from torch.fx.experimental import proxy_tensor
 
     _describe_as_on_gpu(meta_utils.MetaTensorDescriber)
     _keep_from_cpp(fake_tensor.FakeTensor)
@@ -38,8 +39,13 @@ def install() -> None:
     for kind in (fake_tensor.FakeTensor, functional):
         kind.is_cuda = property(lambda tensor: tensor.device.type == "cuda")
         kind.is_meta = property(lambda tensor: tensor.device.type == "meta")
-    for mode in (fake_tensor.FakeTensorMode, functional_tensor.FunctionalTensorMode, ProxyTorchDispatchMode):
+    for mode in (
+        fake_tensor.FakeTensorMode,
+        functional_tensor.FunctionalTensorMode,
+        proxy_tensor.ProxyTorchDispatchMode,
+    ):
         _make_on_gpu(mode)
+    _fold_no_constants_on_gpu(proxy_tensor)
 
 
 def _make_on_gpu(mode_class: Any) -> None:
@@ -55,6 +61,20 @@ def _make_on_gpu(mode_class: Any) -> None:
         return _for_cpp(result) if operator is torch.ops.prim.device.default else result
 
     mode_class.__torch_dispatch__ = dispatch_on_gpu
+
+
+def _fold_no_constants_on_gpu(tracing: Any) -> None:
+    """The tracer works out small constants as it goes, which would move real ones to the GPU."""
+    trace_call = tracing.proxy_call
+
+    @functools.wraps(trace_call)
+    def trace_without_folding(mode: Any, operator: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
+        if all(_for_cpp(each) is each for each in (*args, *kwargs.values())):
+            return trace_call(mode, operator, pre_dispatch, args, kwargs)
+        with mock.patch.object(tracing, "CONSTANT_NUMEL_LIMIT", -1):
+            return trace_call(mode, operator, pre_dispatch, args, kwargs)
+
+    tracing.proxy_call = trace_without_folding
 
 
 def _describe_as_on_gpu(describer: Any) -> None:
