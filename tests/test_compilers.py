@@ -93,6 +93,15 @@ def test_helion_is_gated_where_a_test_removes_the_generated_code(project):
     assert outcome.test["outcome"] == "new", outcome.output
 
 
+def test_helion_may_compare_a_narrow_tensor_with_a_number(project):
+    pytest.importorskip("helion")
+    project.copy("gate/helion").edit("kernel.py", "a[down, step],", "a[down, step] * (a[down, step] > 0),")
+
+    outcome = project.run(TARGET, "--kernelpro-update")
+
+    assert outcome.test["outcome"] == "new", outcome.output
+
+
 INLINE = '''
 import pytest, torch
 from torch.utils.cpp_extension import load_inline

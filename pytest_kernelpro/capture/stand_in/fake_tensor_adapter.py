@@ -46,6 +46,7 @@ def install() -> None:
     ):
         _make_on_gpu(mode)
     _fold_no_constants_on_gpu(proxy_tensor)
+    _keep_values_of_constants(fake_tensor.FakeTensorMode)
 
 
 def _make_on_gpu(mode_class: Any) -> None:
@@ -75,6 +76,25 @@ def _fold_no_constants_on_gpu(tracing: Any) -> None:
             return trace_call(mode, operator, pre_dispatch, args, kwargs)
 
     tracing.proxy_call = trace_without_folding
+
+
+def _keep_values_of_constants(mode_class: Any) -> None:
+    """With no driver, a fake constant forgets its value on the way to the GPU. Inductor reads such values back."""
+    dispatch = mode_class.__torch_dispatch__
+
+    @functools.wraps(dispatch)
+    def dispatch_with_values(mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            constant, version = getattr(args[0], "kernelpro_constant", (None, None))
+            if constant is not None and version == args[0]._version:
+                return dispatch(mode, operator, types, (constant,), kwargs)
+        result = dispatch(mode, operator, types, args, kwargs)
+        is_moved = operator is torch.ops.aten._to_copy.default and getattr(args[0], "constant", None) is not None
+        if is_moved and result.dtype == args[0].dtype and not result.is_inference():
+            result.kernelpro_constant = args[0], result._version
+        return result
+
+    mode_class.__torch_dispatch__ = dispatch_with_values
 
 
 def _describe_as_on_gpu(describer: Any) -> None:
