@@ -70,6 +70,21 @@ def test_one_patch_has_a_table_by_shape_and_updates_the_baselines_of_tests_that_
     assert after.status == 0 and not any(test["improvements"] for test in after.tests), after.output
 
 
+@pytest.mark.parametrize("has_baseline", [False, True])
+def test_a_patch_starts_from_the_baseline_that_its_own_run_records(shapes, has_baseline):
+    stored = "__kernelpro__/test_kernel.json"
+    if has_baseline:
+        shapes.run("--kernelpro-update", "--kernelpro-budget=0", "-k", "prefill")
+
+    outcome, (candidate,) = judge(shapes, AT_ONCE, "--kernelpro-update")
+
+    assert candidate["verified"] and f"--- a/{stored}" in win_of(outcome)["diff"], outcome.output
+    assert shapes.command("git", "apply", *shapes.patches).returncode == 0
+    patched = shapes.read(stored)
+    shapes.run("--kernelpro-update", "--kernelpro-budget=0")
+    assert shapes.read(stored) == patched
+
+
 @pytest.mark.parametrize(
     ("code", "verdict", "reason"),
     [

@@ -44,6 +44,25 @@ def test_workers_are_new_processes_if_a_library_makes_forks_unsafe(project):
     assert "as new processes, since a library has started a thread" in outcome.output
 
 
+def test_a_call_is_not_timed_while_the_parent_imports(project):
+    done = project.root.parent / "imported"
+    project.copy("candidates/product").write(
+        "../site/sitecustomize.py",
+        f"""
+        import pathlib, sys, time
+        if "pytest_kernelpro.worker.forking" in sys.orig_argv:
+            time.sleep(8)
+            pathlib.Path("{done}").touch()
+        """,
+    )
+    project.write("conftest.py", f"import os\ndef pytest_runtest_teardown(): assert os.path.exists('{done}')")
+    project.env["PYTHONPATH"] = os.pathsep.join([str(project.root.parent / "site"), project.env.get("PYTHONPATH", ".")])
+
+    outcome = project.judge("kernel.py", "def product(a, b): raise ValueError\n")
+
+    assert outcome.test["passed"] and outcome.test["profiles"], outcome.output
+
+
 def test_a_patch_of_the_same_size_in_the_same_second_is_not_mistaken_for_cached_bytecode(tmp_path):
     from pytest_kernelpro.worker.tree import write_into
 

@@ -24,6 +24,7 @@ from pytest_kernelpro.measure.timeline import MAX_SPANS, timeline
 from pytest_kernelpro.measure.work import Work, count_work, looks_elementwise, matmul_flops_from_shapes, size_in_bytes
 from pytest_kernelpro.model import Kernel, Profile, Roofline, Span, Value
 from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.worker.warm_parent import wait_for_imports
 
 _log = logging.getLogger(__name__)
 _PROFILE_SECONDS = 0.1
@@ -114,6 +115,7 @@ class KernelCall:
             with self.call.using(working) as (args, kwargs):
                 return time_us(lambda: self.call.function(*args, **kwargs), self.device)
 
+        wait_for_imports()
         one_time()
         with device_lock.exclusive(self.device):
             self.samples_us = sample_times(one_time, _PROFILE_SECONDS)

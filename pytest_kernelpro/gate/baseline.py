@@ -29,6 +29,11 @@ def load(path: Path) -> Baseline:
     return _read(path)[0]
 
 
+def loads(text: str) -> Baseline:
+    """Of a text that this program wrote."""
+    return _parse(text.encode(errors="surrogateescape"))[0]
+
+
 def _read(path: Path) -> tuple[Baseline, int]:
     """With its format."""
     try:

@@ -12,12 +12,13 @@ from typing import Any
 import pytest
 
 from pytest_kernelpro.check.environment import CPU_ARCH, Environment
-from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.errors import ConfigError, PatchError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.hooks import benchmark_adapter
 from pytest_kernelpro.hooks.ending import Ending
 from pytest_kernelpro.hooks.meeting import MEETING_FOLDER
 from pytest_kernelpro.hooks.message import LATE_RESULTS, Borrowed, Message
+from pytest_kernelpro.hooks.patch_baselines import PatchBaselines
 from pytest_kernelpro.hooks.survey import SURVEY, FileSurvey
 from pytest_kernelpro.hooks.unreached import Machine, Unreached
 from pytest_kernelpro.jsonable import from_json
@@ -156,7 +157,7 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._writes or (exitstatus == pytest.ExitCode.USAGE_ERROR and not self._results):
             return
-        for write in () if self._errors else (self._write_baselines, partial(self._write, session)):
+        for write in () if self._errors else (self._update, partial(self._write, session)):
             try:
                 with own_work():
                     write()
@@ -165,10 +166,23 @@ class Controller:
         if self._errors:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
-    def _write_baselines(self) -> None:
-        """On a patched tree only what the patch changes is written, because it becomes part of the patch."""
+    def _update(self) -> None:
         if not self._settings.update:
             return
+        if self._settings.pr:  # a pull request starts from the baselines as they are committed
+            self._write_baselines()
+            return
+        patches = None
+        try:
+            patches = PatchBaselines(self._config.rootpath, list(self._results.values()))
+        except PatchError as error:
+            self._lines.append(f"a patch may not apply, since a baseline was edited during the run: {error}")
+        self._write_baselines()
+        if patches:
+            self._results = {name: patches.rebased(result) for name, result in self._results.items()}
+
+    def _write_baselines(self) -> None:
+        """On a patched tree only what the patch changes is written, because it becomes part of the patch."""
         is_patched = bool(os.environ.get(WORKER_VARIABLE))
         surveyed = {Path(unreached.file.path): unreached for unreached in self._unreached()}
         for test_file in sorted(self._updates.keys() | surveyed.keys()):

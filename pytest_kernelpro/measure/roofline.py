@@ -35,16 +35,18 @@ def device_name(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()} CPU"
 
 
-def _median_us(run: Callable[[], object], device: torch.device) -> float:
+def _undisturbed_us(run: Callable[[], object], device: torch.device) -> float:
+    """On a CPU other programs can spoil most of the samples."""
     with device_lock.exclusive(device):
-        return statistics.median(sample_times(lambda: time_us(run, device), 0.02))
+        samples = sample_times(lambda: time_us(run, device), 0.02)
+    return min(samples) if device.type == "cpu" else statistics.median(samples)
 
 
 @functools.cache
 def _copy_bytes_per_s(device: torch.device, size: int) -> float:
     source = torch.ones(size // 8, dtype=torch.float32, device=device)
     target = source.clone()
-    return size / _median_us(lambda: torch.neg(source, out=target), device) * 1e6
+    return size / _undisturbed_us(lambda: torch.neg(source, out=target), device) * 1e6
 
 
 @functools.cache
@@ -57,7 +59,7 @@ def _matmul_flops_per_s(device: torch.device, dtype: torch.dtype, tf32: bool) ->
     matmul.fp32_precision = "tf32" if tf32 else "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
-            taken_us = _median_us(lambda: matrix @ matrix, device)
+            taken_us = _undisturbed_us(lambda: matrix @ matrix, device)
     finally:
         matmul.fp32_precision = before
     return 2 * size**3 / taken_us * 1e6

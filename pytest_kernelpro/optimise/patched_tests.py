@@ -80,7 +80,8 @@ class PatchedTests:
             )
             self.regressions[test] = [finding for finding in unwaived if finding.kind == "regression"]
         for name in {baseline.path_for(Path(test.partition("::")[0])).as_posix() for test in self._tests}:
-            if (harness.root / name).is_file():
+            is_about_to_be = harness.settings.update and not harness.settings.pr and (tree / name).is_file()
+            if (harness.root / name).is_file() or is_about_to_be:
                 baseline.load(tree / name)
                 self.baselines[name] = read_source(tree / name)
 

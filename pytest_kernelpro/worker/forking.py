@@ -110,6 +110,8 @@ def main(connection: socket.socket) -> None:
             _preload(request["names"])
         elif request["do"] == "reap":
             os.waitpid(request["pid"], 0)
+        elif request["do"] == "close":
+            pass
         elif obstacle := _obstacle(request["root"]):
             os.write(descriptors[0], f"{obstacle}\n".encode())
         elif not os.fork():

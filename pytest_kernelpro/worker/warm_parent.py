@@ -70,6 +70,14 @@ class WarmParent:
         for start in range(0, len(new), 1000):  # a message has to fit the socket's buffer
             self.send({"do": "import", "names": new[start : start + 1000], "environment": sandbox.common_environment()})
 
+    def wait_until_idle(self) -> None:
+        """It takes requests in turn, and closes the descriptors that come with each."""
+        reading, writing = os.pipe()
+        self.send({"do": "close"}, [writing])
+        os.close(writing)
+        select.select([reading], [], [], _PATIENCE_S)
+        os.close(reading)
+
     def fork(
         self, root: Path, prefix: Sequence[str], environment: Mapping[str, str], cwd: Path, descriptors: Sequence[int]
     ) -> Fork | None:
@@ -101,6 +109,12 @@ def warm_parent() -> WarmParent:
     parent = WarmParent()
     atexit.register(_end, parent, os.getpid())
     return parent
+
+
+def wait_for_imports() -> None:
+    """Before anything is timed: on few cores they stall a threaded operator for many times its length."""
+    if warm_parent.cache_info().currsize:
+        warm_parent().wait_until_idle()
 
 
 def _end(parent: WarmParent, owner: int) -> None:
