@@ -121,3 +121,12 @@ def test_a_full_device_ends_the_search_and_is_not_held_against_the_candidate(pro
     assert outcome.status == 0 and not project.patches, outcome.output
     assert "the device ran out of memory on " in outcome.test["searches"][0]["summary"]
     assert outcome.test["candidates"][0]["reason"] == "it was not judged"
+
+
+def test_a_mode_that_changes_only_the_gradient_is_tried(project):
+    project.copy("candidates/block").edit("kernel.py", "x - x.mean() if", "x + (x - x.detach()) if")
+    table = TABLES["block"] | {"shared": TABLES["block"]["shared"].replace("x - mean(x) if self.training else x", "x")}
+
+    outcome = project.judge(*patched(project, table, {"code": "Block.forward = lambda self, x: fast(self, x)"}))
+
+    assert re.search("gradient .* training mode", outcome.test["candidates"][0]["reason"]), outcome.output

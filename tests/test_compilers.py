@@ -4,10 +4,13 @@ import importlib.util
 import shutil
 import sys
 import sysconfig
+import types
 
 import pytest
 
+from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.gate import baseline
+from pytest_kernelpro.model import Location
 
 TARGET = "--kernelpro-target=sm_90"
 BASELINE = "__kernelpro__/test_kernel.json"
@@ -277,3 +280,13 @@ def test_doctor_lists_the_compilers(project):
     assert "ok Inductor " in lines and "for NVIDIA and AMD" in lines and "no CUDA extensions " in lines
     for title, module in {"Helion": "helion", "CuTe DSL": "cutlass", "TileLang": "tilelang"}.items():
         assert f"{'ok' if importlib.util.find_spec(module) else 'no'} {title} " in lines
+
+
+def test_a_line_is_found_in_the_project_if_the_cached_build_came_from_a_checkout_that_is_gone(tmp_path, monkeypatch):
+    (source := tmp_path / "kernels/gemm.py").parent.mkdir()
+    source.write_text("first\nsecond\n")
+    monkeypatch.setitem(sys.modules, "gemm", types.SimpleNamespace(__file__=str(source)))
+
+    found = Project(tmp_path).localise(Location("/no/such/checkout/kernels/gemm.py", 2))
+
+    assert found == Location("kernels/gemm.py", 2, "second")

@@ -93,14 +93,22 @@ class Project:
             frame = frame.f_back
         return Caller(in_reference, in_trial, in_inductor, entry, location)
 
+    def _imported_as(self, name: str) -> Path | None:
+        """The project's only loaded file of that name."""
+        files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
+        own = [file for file in files if isinstance(file, str) and file.endswith(f"/{name}") and self.relative(file)]
+        return Path(own[0]) if len(own) == 1 else None
+
     def localise(self, location: Location | None, likely_file: str = "") -> Location | None:
         """With a path from the root, and the line's text.
 
-        Triton's cache can hand back code that was built from an identical file elsewhere, hence `likely_file`.
+        A compiler's cache can hand back code that was built from an identical file elsewhere, hence `likely_file`.
         """
         if location is None:
             return None
         path = Path(likely_file if Path(likely_file).name == Path(location.path).name else location.path)
+        if path.suffix == ".py" and not path.exists():
+            path = self._imported_as(path.name) or path
         try:
             text = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[location.line - 1].strip()
         except (OSError, IndexError):

@@ -78,11 +78,12 @@ class OtherChoices:
 
     @property
     def _mode_matters(self) -> bool:
+        """Results alone do not tell: a mode may change only gradients, or change these values little by chance."""
         try:
             other = self._prober.results_on(self._prober.inputs | {TRAINING: not self._training})
         except Unusable:
             return False
-        return has_effect(other, self._plain.results)
+        return self._prober.source.mentions("training") or has_effect(other, self._plain.results)
 
     def _other_settings(self) -> Iterator[_Setting]:
         hidden, inputs = self._prober.hidden, self._prober.inputs
