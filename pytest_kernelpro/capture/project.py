@@ -57,6 +57,7 @@ class Project:
         self.root = root.resolve()
         self._relative: dict[str, str | None] = {}
         self._roles: dict[str, Role] = {}
+        self._imported_as = functools.cache(self._search_modules)
 
     def relative(self, path: str | Path) -> str | None:
         """The path from the project's root, or None for a file that is not the project's."""
@@ -93,7 +94,7 @@ class Project:
             frame = frame.f_back
         return Caller(in_reference, in_trial, in_inductor, entry, location)
 
-    def _imported_as(self, name: str) -> Path | None:
+    def _search_modules(self, name: str) -> Path | None:
         """The project's only loaded file of that name."""
         files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
         own = [file for file in files if isinstance(file, str) and file.endswith(f"/{name}") and self.relative(file)]

@@ -13,8 +13,8 @@ _files: dict[str, tuple[str, str]] = {}
 
 def register(generated: str, source: str) -> None:
     """Reads it now, since a test may remove its compiler's cache before its kernels are inspected."""
-    if (name := Path(generated).name) not in _files:
-        _files[name] = Path(generated).read_text(), source
+    name = Path(generated).name
+    _files[name] = _files[name][0] if name in _files else Path(generated).read_text(), source
 
 
 def users_file(path: str) -> str:
