@@ -43,9 +43,11 @@ def test_launches_are_tuned_without_the_fixture(project):
     assert "against the original's own output" in win["verification"]["tolerance"]
 
 
-@pytest.mark.parametrize("case", ["attention", "autotuned", "backward"])
+@pytest.mark.parametrize("case", ["attention", "autotuned", "backward", "inductor", "helion"])
 @pytest.mark.parametrize("record_on_gpu", [True, False])
 def test_a_baseline_serves_with_and_without_a_gpu(project, case, record_on_gpu):
+    if case == "helion":
+        pytest.importorskip("helion")
     first, second = (["--kernelpro"], ["--kernelpro-target=sm_90"])[:: 1 if record_on_gpu else -1]
     assert project.copy(f"gate/{case}").run(*first, "--kernelpro-update").status == 0
 
