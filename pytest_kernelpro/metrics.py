@@ -54,6 +54,8 @@ CPU_TRAITS: dict[str, Value] = {
     "float_bits": 0,
 }
 CALL_TRAITS: dict[str, Value] = {"launches": 0, "host_syncs": 0, "transfers": 0}
+# A GPU shows a call's large copies, and the stand-in for one shows those around each kernel.
+STORED_CALL_TRAITS: dict[str, Value] = CALL_TRAITS | {"copies": 0}
 
 DERIVED = ("newest_mma", "oldest_mma", "available_mma", "widest_operand_bits", "narrowest_operand_bits")
 OF_CODE = {

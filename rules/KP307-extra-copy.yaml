@@ -13,4 +13,4 @@ shows: "{copies} large cop{'y' if copies == 1 else 'ies'} a call"
 evidence: [copies]
 regression:
   when: now.copies > was.copies
-  message: "the call that launches {kernel} now copies or casts one more large tensor"
+  message: "one more large tensor is now copied or cast around {kernel}"

@@ -39,8 +39,20 @@ def test_each_edit_gets_its_verdict(project):
     outcome = project.edit("launches.py", "AFTER = False", "AFTER = True").run("--kernelpro-target=sm_90")
 
     found = {test["id"]: (test["outcome"], test["blocked_by"]) for test in outcome.tests}
-    assert len(found) == 13 and found == {name: ("checked", re.findall(r"KP\d+", name)) for name in found}
+    assert len(found) == 14 and found == {name: ("checked", re.findall(r"KP\d+", name)) for name in found}
     assert "--> launches.py:" in outcome.output and "return y.half() if AFTER else y" in outcome.output
+
+
+@pytest.mark.gpu
+def test_copies_are_seen_on_a_gpu(project):
+    project.copy("slowdowns").write("test_launches.py", EACH_FUNCTION)
+    flags = ("--kernelpro", "-k", "copy or cast or clone")
+    assert project.run(*flags, "--kernelpro-update").status == 0
+
+    outcome = project.edit("launches.py", "AFTER = False", "AFTER = True").run(*flags)
+
+    found = {test["id"]: test["blocked_by"] for test in outcome.tests}
+    assert len(found) == 4 and found == {name: re.findall(r"KP\d+", name) for name in found}, outcome.output
 
 
 def test_the_first_help_for_narrow_loads_names_their_cause(project):

@@ -94,9 +94,13 @@ class Habits:
         return Reading({"graphs": len(self._pieces), "gave_up_compiling": bool(self._eager)}, evidence)
 
 
+def is_large_copy(size_bytes: int, launch_bytes: int) -> bool:
+    return size_bytes >= max(LARGE_COPY_BYTES, _LEAST_SHARE * launch_bytes)
+
+
 def _that_matter(copies: list[_Copy], data_bytes: int) -> list[_Copy]:
     """One that outlives the test fills a cache, which an earlier test may have filled on another day."""
-    copies = [copy for copy in copies if copy.size_bytes >= _LEAST_SHARE * data_bytes]
+    copies = [copy for copy in copies if is_large_copy(copy.size_bytes, data_bytes)]
     if any(copy.storage() is not None for copy in copies):
         gc.collect()
     return [copy for copy in copies if copy.storage() is None]

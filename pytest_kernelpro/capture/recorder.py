@@ -13,7 +13,7 @@ from pytest_kernelpro.capture.frontends.frontend import Compiled, Listener
 from pytest_kernelpro.capture.frontends.frontend import Sighting as Sighting
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.registry import frontends
-from pytest_kernelpro.capture.habits import Habits, Sizes
+from pytest_kernelpro.capture.habits import Habits, Sizes, is_large_copy
 from pytest_kernelpro.capture.project import Caller, Project
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.model import CallLaunches, Evidence, Location, Origin, Reading, Value
@@ -33,6 +33,15 @@ class Tally:
     is_observed: bool = False
     grids: list[tuple[int, ...]] = field(default_factory=list)
     places: dict[str, list[Location | None]] = field(default_factory=lambda: {key: [] for key in _TRAIT_OF.values()})
+    # The size of the tensors of its largest Triton launch, and of each copy or cast on the device.
+    data_bytes: int = 0
+    copies: list[tuple[int, Location | None]] = field(default_factory=list)
+
+    @property
+    def counted(self) -> dict[str, list[Location | None]]:
+        """Copies only beside a launch whose size is known."""
+        large = [location for size, location in self.copies if is_large_copy(size, self.data_bytes)]
+        return self.places | ({"copies": large} if self.data_bytes else {})
 
 
 class Recorder(Listener):
@@ -73,8 +82,8 @@ class Recorder(Listener):
         # Beside a function that launches the project's kernels, one that launches none is a reference or set-up.
         own = {tally.name for tally in tallies if tally.has_own_kernel}
         for tally in tallies if self.has_scopes or not own else [tally for tally in tallies if tally.name in own]:
-            places = worst.setdefault((tally.name, tally.arch), tally.places)
-            places |= {trait: max(places[trait], tally.places[trait], key=len) for trait in places}
+            places = worst.setdefault((tally.name, tally.arch), {})
+            places |= {trait: max(places.get(trait, []), found, key=len) for trait, found in tally.counted.items()}
         observed = {(tally.name, tally.arch) for tally in tallies if tally.is_observed}
         return [
             CallLaunches(name, arch, self._reading(places))
@@ -184,8 +193,12 @@ class Recorder(Listener):
             return
         shape, sizes = describe()
         self.habits.launched(key, sighting.symbol, shape, sizes)
-        if self.sees_copies and (caller := self._caller()) and caller.entry:
+        if not (caller := self._caller()):
+            return
+        if self.sees_copies and caller.entry:
             self.habits.launched_in(caller.entry, sighting.symbol, shape)
+        elif self._tracer and (tally := self._scope or self._tally_of(caller.entry)):
+            tally.data_bytes = max(tally.data_bytes, shape.data_bytes or 0)
 
     def copied(self, storage: object) -> None:
         """With the new memory of a large copy or cast on the device."""
@@ -208,7 +221,10 @@ class Recorder(Listener):
         caller = self._caller()
         if caller is None or self._tracer is None:
             return
-        if tally := self._scope or self._tally_of(caller.entry):
+        tally = self._scope or self._tally_of(caller.entry)
+        if tally and (size := cupti.copied_bytes(event, symbol, grid)):
+            tally.copies.append((size, caller.location))
+        if tally and event in _TRAIT_OF:
             tally.places[_TRAIT_OF[event]].append(caller.location)
             tally.grids.append(grid)
         if event != "launch":

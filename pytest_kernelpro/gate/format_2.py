@@ -12,7 +12,7 @@ from pytest_kernelpro.gate.entry import UNSETTLED, Baseline, Entry, Form, Record
 from pytest_kernelpro.gate.packed_signature import pack, unpack
 from pytest_kernelpro.gate.records import WIDTH, Missing, Section, lay_out, rows_of
 from pytest_kernelpro.gate.stored_values import typed
-from pytest_kernelpro.metrics import CALL_TRAITS, stored_traits
+from pytest_kernelpro.metrics import STORED_CALL_TRAITS, stored_traits
 from pytest_kernelpro.model import Value
 
 _SECTIONS = {"forms": dict, "setups": dict, "runs": list, "signatures": list, "names": list}
@@ -62,7 +62,9 @@ class _Writer:
                 word += f":{self._signature(form.signature)}" if form.signature else ""
                 more = 0 if number else kernel.builds - len(kernel.forms)
                 words.append(f"{word}+{more}" if more > 0 else word)
-        words += [self._form({"call": name}, traits, CALL_TRAITS) for name, traits in sorted(entry.calls.items())]
+        words += [
+            self._form({"call": name}, traits, STORED_CALL_TRAITS) for name, traits in sorted(entry.calls.items())
+        ]
         return self.sections["runs"].add(_wrapped(words))
 
     def _form(self, subject: dict[str, Any], traits: Mapping[str, Value], defaults: Mapping[str, Value]) -> str:
@@ -133,7 +135,7 @@ class _Reader:
             read = _words(self._record("names", form.pop("of", None), f"{here} > of"), f"{here} > of")
             if "call" in form:
                 name = typed(form.pop("call"), str, f"{here} > call")
-                entry.calls[name] = stored.traits(form, CALL_TRAITS, read, here)
+                entry.calls[name] = stored.traits(form, STORED_CALL_TRAITS, read, here)
                 continue
             name = typed(form.pop("kernel", None), str, f"{here} > kernel")
             before = entry.kernels.get(name, Recorded(stored.origin(form.pop("origin", None), here), 0, ()))

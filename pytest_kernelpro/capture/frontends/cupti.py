@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from typing import Literal
 
 from pytest_kernelpro.errors import NotChecked
 
-Event = Literal["launch", "graph", "sync", "transfer"]
+Event = Literal["launch", "graph", "sync", "transfer", "copy"]
 
-# Given the event, and for a launch its symbol and its grid and block sizes.
+# Given the event; for a launch its symbol and its grid and block sizes; and for a copy on the device its bytes.
 Listener = Callable[[Event, str, tuple[int, ...]], None]
 
 _DRIVER_API, _RESOURCE, _MODULE_LOADED = 1, 3, 6
@@ -25,7 +26,10 @@ _EVENTS: dict[Event, str] = {
     "graph": r"cuGraphLaunch",
     "sync": r"cu(Ctx|Stream|Event)Synchronize",
     "transfer": r"cuMemcpy(HtoD|DtoH)(Async)?",
+    "copy": r"cuMemcpyDtoD(Async)?",
 }
+# What PyTorch launches for a cast or a strided copy, and about how much each of its threads writes.
+_COPY_KERNEL, _BYTES_A_THREAD = "_copy_kernel_cuda", 8
 _PLUMBING = re.compile(r"lib(cuda|cupti|cudart|ffi|nvidia-)[^/]*$|_ctypes")
 _VENDOR_LIBRARY = re.compile(
     r"/lib(torch|c10|cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|nccl|nvshmem|nvJitLink)[^/]*$"
@@ -103,6 +107,13 @@ def _grid_of(call: _ApiCall) -> tuple[int, ...]:
     return tuple((ctypes.c_uint * 6).from_address(address)) if address else ()
 
 
+def copied_bytes(event: Event, symbol: str, sizes: tuple[int, ...]) -> int:
+    """Roughly, or 0 if it is no copy."""
+    if event == "copy":
+        return sizes[0]
+    return math.prod(sizes) * _BYTES_A_THREAD if event == "launch" and _COPY_KERNEL in symbol else 0
+
+
 class DriverTracer:
     """Keeps every cubin that is loaded while subscribed, and reports driver calls while `listen`ing."""
 
@@ -168,6 +179,10 @@ class DriverTracer:
         call = _ApiCall.from_address(data)
         event = self._events[callback_id]
         # A launch is reported on exit, when lazy loading has brought its module in.
-        if self._listener is not None and (call.site == _ON_ENTRY) != (event == "launch"):
-            launch = ((call.symbol or b"").decode(), _grid_of(call)) if event == "launch" else ("", ())
-            self._listener(event, *launch)
+        if self._listener is None or (call.site == _ON_ENTRY) == (event == "launch"):
+            return
+        if event == "launch":
+            self._listener(event, (call.symbol or b"").decode(), _grid_of(call))
+        else:  # a copy's size follows its two addresses
+            sizes = (ctypes.c_size_t.from_address(call.parameters + 16).value,) if event == "copy" else ()
+            self._listener(event, "", sizes)
