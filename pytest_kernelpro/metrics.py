@@ -34,6 +34,7 @@ SASS_TRAITS: dict[str, Value] = {
     "coalescing": "none",
     "bank_ways": 0,
     "load_order": "none",
+    "awaited_copies": False,
 }
 # Of how a kernel was launched. It has each only where the run could see it.
 LAUNCH_TRAITS: dict[str, Value] = {

@@ -119,3 +119,14 @@ def grid(facts: Mapping[str, Value], launch: LaunchShape, card: Gpu) -> str:
     if not facts["has_loop"] and block_bytes < _AMPLE_BLOCK_BYTES:
         return "tiny blocks" if launch.blocks >= _MANY_BLOCKS and block_bytes <= _TINY_BLOCK_BYTES else "none"
     return "fills" if is_large and (resident >= 16 or not under_way) else "none"
+
+
+def awaited_copies(code: HotCode) -> tuple[bool, list[Instruction]]:
+    """Whether the kernel's first copy is in a product's loop, which waits for it before it multiplies."""
+    first = among(code.instructions, ("LDGSTS",))[:1]
+    for loop in code.inner_loops if first else ():
+        if first[0] in loop and products(loop):
+            between = loop[loop.index(first[0]) : loop.index(products(loop)[0])]
+            if any(wait.operands.startswith("SB0, 0x0") for wait in among(between, ("DEPBAR",))):
+                return True, among(between, ("LDGSTS",))
+    return False, []

@@ -1,10 +1,11 @@
 """Slow instructions in the loops that stream data: atomics, fences, integer divisions and exact maths."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
 from pytest_kernelpro.targets.listing import Instruction
-from pytest_kernelpro.targets.nvidia.accesses import ATOMICS, among, traffic
+from pytest_kernelpro.targets.nvidia.accesses import ATOMICS, STORES, among, data_loads, traffic
 from pytest_kernelpro.targets.nvidia.lanes import Warp
 from pytest_kernelpro.targets.nvidia.sass import HotCode
 
@@ -26,16 +27,29 @@ def _placed(
     find: Callable[[Sequence[Instruction]], list[Instruction]],
     is_dense: Callable[[list[Instruction], Sequence[Instruction]], bool] = lambda found, _: bool(found),
 ) -> Placed:
-    """Either "each pass" of a streaming loop, "none" of any loop, or "some".
+    """Either "each pass" of a loop that streams data, "none" of any loop, or "some".
 
     A kernel with no such loop has "some", so that giving it one is no change.
     """
-    for loop in code.streaming_loops:
-        usual = [each for each in find(loop) if warp.is_usual(each, inside=code.header_of(loop))]
+    for loop in code.streaming_loops or filter(_only_writes, code.inner_loops):
+        stand_ins = ((each, _vote_for(each, loop) or each) for each in find(loop))
+        usual = [each for each, sign in stand_ins if warp.is_usual(sign, inside=code.header_of(loop))]
         if is_dense(usual, loop):
             return "each pass", usual
-    regions = code.loop_levels if code.streaming_loops else [code.instructions]
+    walks_its_data = code.streaming_loops or (code.loops and not data_loads(code.instructions))
+    regions = code.loop_levels if walks_its_data else [code.instructions]
     return "some" if any(map(find, regions)) else "none", []
+
+
+def _only_writes(loop: Sequence[Instruction]) -> bool:
+    """A loop that reads an atomic's result may be waiting for a lock."""
+    return bool(among(loop, (*STORES, "RED", "REDG"))) and not among(loop, ("ATOM", "ATOMG"))
+
+
+def _vote_for(atomic: Instruction, loop: Sequence[Instruction]) -> Instruction | None:
+    """Where all lanes add to one address, the compiler has them vote for one that does it for them."""
+    before = itertools.takewhile(lambda each: not each.targets, reversed(loop[: loop.index(atomic)]))
+    return next((each for each in before if each.stem == "VOTEU" and atomic.stem in ATOMICS), None)
 
 
 def atomics(code: HotCode, warp: Warp) -> Placed:

@@ -59,6 +59,7 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
     facts |= {"narrow_because": lane_traits.why_narrow(loads, warp)} if tiled and 0 < load_bits <= 16 else {}
     # Triton lays out shared memory and orders loads itself, so no user could mend those.
     shown: dict[str, tuple[Value, list[Instruction]]] = {
+        "awaited_copies": latency.awaited_copies(code),
         "atomics": loop_costs.atomics(code, warp),
         "fences": loop_costs.fences(code, warp),
         "divisions": loop_costs.divisions(code, warp),
