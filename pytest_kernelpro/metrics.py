@@ -63,6 +63,7 @@ OF_CODE = {
     "thread_registers": "Registers of a thread, rounded up to eight",
     "thread_bytes": "What one pass through all its code loads and stores, for each thread",
     "bytes_under_way": "What a thread asks for before it must wait; 0 unless the kernel lives by plain loads",
+    "products_a_byte": "The multiply-adds of a scalar matrix product, for each byte that the code around them loads",
     "has_loop": "Whether it has a loop",
     "narrow_because": "For Triton's narrow loads: `few values` a thread, a computed `index`, or unproven `alignment`",
 }
@@ -74,6 +75,7 @@ OF_A_CALL = {
     "bytes_moved": "The size of its inputs and outputs",
     "rewritten_bytes": "The size of the inputs that it also writes",
     "operator_bytes": "What its PyTorch operators read and write, each on its own",
+    "own_kernels": "How many different kernels it launches that are not a library's or Inductor's",
     "input_bits": "The width of its widest floating-point input",
 }
 MEASURED = tuple(OF_A_CALL)

@@ -20,7 +20,7 @@ supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP115, KP117, KP11
 advice:
   when: >
     origin != 'library' and first(operand_reuse, 2) >= 2 and (
-      scalar_dot == 'matrix' or
+      (scalar_dot == 'matrix' and (origin != 'triton' or first(products_a_byte, 1) >= 1)) or
       (scalar_dot == 'vector' and not newest_mma and first(flops, 0) > 0 and bottleneck in ('compute-bound', 'mixed')))
   message: "{kernel} multiplies matrices without tensor cores on {arch}"
   gain: time_us / floor_us

@@ -6,11 +6,15 @@ cause: >
   that addresses are aligned and contiguous, and that a mask holds for the whole vector. A few blocks that step through
   small tiles wait for each step whatever its width, and get no such advice.
 fixes:
+  - do: let a block's range run along the dimension that is contiguous in memory, and work out the other indices from it
+    when: first(sector_excess > 8, coalescing == 'lost')
+  - do: make the sizes that the index is divided by compile-time constants, such as tl.constexpr
+    when: narrow_because == 'index' and divisions != 'none'
   - do: give each thread eight values or more, with fewer warps or a larger block
     when: narrow_because == 'few values'
   - do: load a contiguous range, and select or shuffle afterwards; a computed or gathered index hides that values lie side by side
     when: narrow_because == 'index'
-  - do: let Triton specialise sizes and strides; a type annotation or do_not_specialize hides that they are 1 or multiples of 16
+  - do: let Triton specialise sizes and strides, which must be 1 or multiples of 16; pad the rows if they are not, and drop a type annotation or do_not_specialize
     when: narrow_because == 'alignment'
   - do: state what you know with tl.multiple_of and tl.max_contiguous
     when: narrow_because != 'few values'

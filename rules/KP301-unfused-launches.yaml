@@ -5,6 +5,10 @@ cause: >
   The call runs as many small kernels, each of which writes its result to memory for the next to read. On a CPU,
   PyTorch operators count as launches.
 fixes:
+  - do: drop the copies and casts around the kernel; pass it the strides in place of calling contiguous(), and cast inside it
+    when: first(copies, 0) > 0
+  - do: do the work of the PyTorch operators inside your kernel, so that what passes between them never reaches memory
+    when: first(own_kernels, 0) > 0
   - fuse the chain with torch.compile, or into one kernel; the search (optimize=True) tries both
   - if it was fused before, restore what that path needs; attention wants four dimensions and a 16-bit type
 example: |
@@ -15,9 +19,14 @@ shows: >
   {first('launch a call' if launches == 1 else 'launches a call', 'kernel' if generated_kernels == 1 else 'kernels')}
 evidence: [launches]
 advice:
-  when: launches >= 3 and operator_bytes > 2 * bytes_moved and time_us > 1.5 * floor_us
-  message: "{kernel} moves {operator_bytes / bytes_moved:.1f} times the bytes that one fused kernel would"
-  gain: min(time_us / floor_us, operator_bytes / bytes_moved)
+  when: >
+    time_us > 1.5 * floor_us and (
+      (launches >= 3 and operator_bytes > 2 * bytes_moved)
+      or (launches > first(own_kernels, 0) > 0 and operator_bytes > 0.5 * bytes_moved))
+  message: >
+    {kernel} moves {operator_bytes / bytes_moved + min(first(own_kernels, 0), 1):.1f} times the bytes that one fused
+    kernel would
+  gain: min(time_us / floor_us, operator_bytes / bytes_moved + min(first(own_kernels, 0), 1))
 regression:
   when: >
     first(now.launches, now.generated_kernels)

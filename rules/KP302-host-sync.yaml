@@ -5,6 +5,8 @@ cause: >
   The host waits for the GPU inside the call, so no later work can be queued meanwhile, and the call cannot be
   captured in a CUDA graph.
 fixes:
+  - do: a blocking copy between host and GPU waits; make constants on the device once and keep them, and leave results there
+    when: transfers >= host_syncs and transfer_bytes > 1024
   - keep values on the device; .item(), .cpu(), nonzero, boolean indexing and a tensor in an `if` all wait
 example: |
   - assert x.max().item() < limit

@@ -5,6 +5,8 @@ classes: [latency-bound, memory-bound, mixed]
 cause: >
   Warps mostly wait for loads, yet no part of the memory system is full. Each thread has too few bytes in flight.
 fixes:
+  - do: give each block a few kilobytes of data or more, so that there are far fewer of them
+    when: first(grid, 'none') == 'tiny blocks'
   - issue several independent loads before the first use, by unrolling or with a larger block of elements
   - load 16 bytes a thread
   - where an address depends on a load, fetch the next one a pass ahead

@@ -3,7 +3,7 @@ name: too-few-blocks
 severity: high
 cause: The grid is too small to fill the GPU, so SMs stand empty or hold only a few warps.
 fixes:
-  - use smaller tiles, or a block for each row rather than a loop over rows
+  - launch several blocks for each SM; lift a cap on the grid, use smaller tiles, or split a long loop among blocks
   - split a long reduction among blocks, and add the parts up afterwards
 example: |
   - kernel<<<32, 1024>>>(x, y, size);

@@ -91,6 +91,10 @@ class KernelCall:
         with self.call.using(working) as (args, kwargs):
             result, self.work = count_work(lambda: self.call.function(*args, **kwargs), on_operator)
         returned = list(tensors_in(leaves(result, "")).values())
+        # An input that is handed back as it was, as for a backward pass, has not been written.
+        kept = (t for name, t in tensors_in(working).items() if same_bits(t, self.inputs[name]))
+        unwritten = {tensor.untyped_storage().data_ptr() for tensor in kept}
+        returned = [t for t in returned if not (is_plain(t) and t.untyped_storage().data_ptr() in unwritten)]
         tensors = [*tensors_in(self.inputs).values(), *returned]
         addresses = {tensor.data_ptr() for tensor in returned if is_plain(tensor)}
         updated = [tensor for tensor in self._updated_in_place(working) if tensor.data_ptr() not in addresses]
@@ -204,6 +208,7 @@ class KernelCall:
             "operator_bytes": self.work.operator_bytes,
             "bytes_moved": self.bytes_moved,
             "rewritten_bytes": self.rewritten_bytes,
+            "own_kernels": sum(not name.startswith("(") for name in self.kernel_names),
         }
         roof = self.profile.roofline
         return metrics | ({"floor_us": roof.floor_us, "flops": roof.flops} if roof else {})

@@ -57,6 +57,9 @@ def read_sass(text: str, symbol: str, *, tiled: bool = False, tcgen05_tf32: bool
     warp = Warp(code.flow)
     facts = latency.demands(code, warp)
     facts |= {"narrow_because": lane_traits.why_narrow(loads, warp)} if tiled and 0 < load_bits <= 16 else {}
+    if scalar_dot == "matrix":
+        around = next(each for each in (*code.loop_levels, code.outside_loops) if dot_instructions[0] in each)
+        facts["products_a_byte"] = round(len(dot_instructions) / max(size(among(around, LOADS)), 1), 2)
     # Triton lays out shared memory and orders loads itself, so no user could mend those.
     shown: dict[str, tuple[Value, list[Instruction]]] = {
         "awaited_copies": latency.awaited_copies(code),
