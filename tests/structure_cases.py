@@ -5,6 +5,7 @@ With no GPU they run in Triton's interpreter, which has to be chosen before Trit
 
 import copy
 import importlib.util
+import inspect
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from pytest_kernelpro.capture.call import Call
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import leaves
 from pytest_kernelpro.structure import fast_path
-from pytest_kernelpro.structure.patterns import plan, rewrites
+from pytest_kernelpro.structure.patterns import plan, product, rewrites
 from pytest_kernelpro.structure.trace import tracer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures/structure"))
@@ -55,6 +56,28 @@ def with_specials(n):
 def causal(n):
     """Long enough for a block of queries to skip the last keys."""
     return [*torch.randn(3, 1, 130 + n, 8), torch.ones(130 + n, 130 + n, dtype=torch.bool).triu(1)]
+
+
+def cached(n):
+    return [*normal((0, 2, 6), (12, 2, 6))(n), torch.randperm(12)[:n].index_fill(0, torch.tensor(1), -1).int()]
+
+
+def optimiser_state(n):
+    *others, square = normal(*[(0, 30)] * 4)(n)
+    return [*others, square.abs()]
+
+
+def tokens(n):
+    return [*normal((70, 0, 8), (40, 8), (40,))(n), torch.randint(40, (70, n)).index_fill(0, torch.tensor(1), -100)]
+
+
+def halved(inputs):
+    return lambda n: [x.half() for x in inputs(n)]
+
+
+def needing(count, inputs):
+    """The first few need gradients."""
+    return lambda n: [x.requires_grad_(at < count) for at, x in enumerate(inputs(n))]
 
 
 def relaid(x):
@@ -99,6 +122,30 @@ CASES = {
         lambda: Chain(nn.InstanceNorm1d(2, affine=True), nn.AvgPool1d(4, 3, 2, count_include_pad=False)),
         lambda n: [torch.randn(2, 2, 300 + n)],
     ),
+    "routing": (lambda: layers.routing, normal((0, 20))),
+    "threshold-by-top-k": (lambda: layers.keep_the_largest, lambda n: [(torch.randn(2, n, 100) * 8).round()]),
+    "depthwise-behind-a-state": (lambda: layers.causal_convolution, normal((2, 6, 0), (2, 6, 3), (6, 4), (6,))),
+    "convolution-behind-padding": (lambda: layers.padded_convolution, normal((1, 4, 0, 6), (16, 2, 2, 3))),
+    "masked-scatter": (lambda: layers.store_in_cache, cached),
+    "short-middle-sum": (lambda: layers.sum_of_experts, normal((0, 4, 50))),
+    "scan": (lambda: layers.running_share, normal((0, 50))),
+    "half-product": (
+        lambda: layers.gated_projection,
+        halved(lambda n: normal((0, 24), (136, 24), (136,), (0, 136))(126 + n)),
+    ),
+    "optimiser-step": (lambda: layers.adamw, optimiser_state),
+    "writes-to-slices": (lambda: layers.turned_in_place, normal((0, 3, 20), (2, 0, 1, 10))),
+    "writes-that-overlap-reads": (lambda: layers.shifted_in_place, normal((0, 20))),
+    "grouped-attention": (lambda: layers.grouped_attention, normal((2, 4, 0, 8), (2, 2, 7, 8), (2, 2, 7, 8))),
+    "trained-rms-norm": (lambda: layers.rms_norm, needing(2, normal((20, 0, 100), (100,)))),
+    "trained-layer-norm": (lambda: layers.add_then_norm, needing(4, normal((0, 50), (0, 50), (50,), (50,)))),
+    "trained-swiglu": (lambda: layers.swiglu, needing(2, normal((0, 70), (0, 70)))),
+    "trained-activations": (lambda: layers.activations, needing(2, normal((0, 4, 9), (4, 1)))),
+    "trained-bias": (lambda: layers.biased_gelu, needing(2, normal((2, 0, 30), (30,)))),
+    "trained-summaries": (lambda: layers.summaries, needing(2, normal((0, 30), (0, 1)))),
+    "trained-rotary": (lambda: layers.rotary, needing(2, heads_first)),
+    "trained-cross-entropy": (lambda: layers.cross_entropy, needing(1, labelled)),
+    "trained-linear-and-loss": (lambda: layers.language_model_loss, needing(3, tokens)),
 }
 
 
@@ -128,33 +175,63 @@ def load(source, launches):
     spec.loader.exec_module(module)
     vars(module).update({name: Counted(k, launches) for name, k in vars(module).items() if name.endswith("_kernel")})
     if DEVICE == "cpu":
-        module.libdevice = interpreted_libdevice()
+        module.libdevice, module._multiprocessors = interpreted_libdevice(), lambda _: 1
     return module
 
 
 def fast(module, function, inputs):
     """Called from the globals of the function's file, as in a patch."""
-    given = [function, *inputs] if isinstance(function, nn.Module) else [*inputs, *(function.__defaults__ or ())]
+    given = (
+        [function, *inputs]
+        if isinstance(function, nn.Module)
+        else [*inputs, *(inspect.unwrap(function).__defaults__ or ())]
+    )
     return eval("fast(*given)", vars(layers), {"fast": module._fast_case, "given": given})
 
 
+def with_gradients(results, inputs):
+    """The first derivatives by the kernels, and the second through the backward pass's own graph."""
+    attached, needed = (
+        [x for x in leaves(each, "").values() if x is not None and x.requires_grad] for each in (results, inputs)
+    )
+    if not needed:
+        return results
+    weights = [torch.arange(x.numel()).view(x.shape).cos().to(x.dtype) for x in attached]
+    first = torch.autograd.grad(attached, needed, weights, retain_graph=True)
+    if not all(x.isfinite().all() for x in inputs):
+        return results
+    recorded = torch.autograd.grad([(x * x).sum() for x in attached], needed, create_graph=True)
+    return results, first, torch.autograd.grad(sum((x * x).sum() for x in recorded), needed)
+
+
+def copies(inputs, *, wide=False):
+    made = (x.detach().to(torch.float64 if wide and x.is_floating_point() else x.dtype, copy=True) for x in inputs)
+    return [new.requires_grad_(old.requires_grad) for new, old in zip(made, inputs, strict=True)]
+
+
 def error_of(module, function, inputs):
-    """The largest error, as a share of the largest value. Buffers count as results."""
+    """The largest error, as a share of the largest value. Buffers, inputs and gradients count as results."""
     is_module = isinstance(function, nn.Module)
     ours, theirs = (copy.deepcopy(function), copy.deepcopy(function).double()) if is_module else (function, function)
-    got = fast(module, ours, inputs)
+    our_inputs, their_inputs = copies(inputs), copies(inputs, wide=True)
+    got, wanted = fast(module, ours, our_inputs), theirs(*their_inputs)
     assert got is not None, "the guard did not take it"
-    wanted = theirs(*(x.double() if x.is_floating_point() else x for x in inputs))
+    got, wanted = ([], []) if wanted is None else (got, wanted)
     for one, other in zip(leaves(got, "").values(), leaves(wanted, "").values(), strict=True):
         strides = [(a, b) for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True) if size > 1]
         assert all(a == b for a, b in strides), f"strides {one.stride()}, not {other.stride()}"
-    got, wanted = ((r, list(f.buffers()) if is_module else []) for r, f in ((got, ours), (wanted, theirs)))
+    got, wanted = (
+        (with_gradients(result, given), list(owner.buffers()) if is_module else [], given)
+        for result, owner, given in ((got, ours, our_inputs), (wanted, theirs, their_inputs))
+    )
     errors = []
     for (name, one), other in zip(leaves(got, "").items(), leaves(wanted, "").values(), strict=True):
+        if DEVICE == "cpu" and not one.is_floating_point() and not all(x.isfinite().all() for x in inputs):
+            continue  # a CPU's top-k breaks ties in an order of its own
         assert one.shape == other.shape and torch.equal(one.isfinite(), other.isfinite()), f"{name} is not as finite"
         if name.startswith("[0]"):  # a running mean may be NaN for infinite
             torch.testing.assert_close(one[~one.isfinite()], other[~one.isfinite()].to(one.dtype), equal_nan=True)
-        one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
+        one, other = one.detach().double().nan_to_num(0, 0, 0), other.detach().double().nan_to_num(0, 0, 0)
         errors.append(float((one - other).abs().max() / other.abs().max().clamp(min=1e-9)))
     return max(errors)
 
@@ -163,11 +240,11 @@ def spoilt(inputs):
     """The inputs with NaN or an infinity near the end of one of them, and with a row of minus infinity."""
     for at, x in enumerate(inputs):
         for value in (math.nan, math.inf, -math.inf) if x.is_floating_point() else ():
-            changed = x.clone()
+            changed = x.detach().clone()
             changed[(*(-1,) * (x.dim() - 1), -2 if x.shape[-1] > 1 else -1)] = value
             if value < 0 and x.dim() > 1:
                 changed[(0,) * (x.dim() - 1)] = value
-            yield f"{value} in input {at}", [*inputs[:at], changed, *inputs[at + 1 :]]
+            yield f"{value} in input {at}", [*inputs[:at], changed.requires_grad_(x.requires_grad), *inputs[at + 1 :]]
 
 
 def generated(function, inputs):
@@ -220,15 +297,17 @@ def run(make, inputs):
 if __name__ == "__main__":
     if DEVICE == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+    product._LEAST_TILES = 1
     FOLDER = tempfile.TemporaryDirectory()
     torch.manual_seed(0)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     results = {}
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's NumPy, on infinities
-    with FOLDER, torch.no_grad(), torch.device(DEVICE):
+    with FOLDER, torch.device(DEVICE):
         for name in sys.argv[1:] or CASES:
             try:
-                results[name] = run(*CASES[name])
+                with torch.set_grad_enabled(name.startswith("trained")):
+                    results[name] = run(*CASES[name])
             except Exception:
                 results[name] = {"raised": traceback.format_exc()}
     print(json.dumps(results))

@@ -23,7 +23,7 @@ from pytest_kernelpro.proposers.structure import Structure
 from pytest_kernelpro.search import loop
 from pytest_kernelpro.search.tree import Evaluation, Tree
 
-TF32 = ("attention", "residual", "convolution", "transposed")
+ROUNDED = ("attention", "residual", "convolution", "transposed", "half")
 
 
 @pytest.fixture(scope="module")
@@ -35,19 +35,30 @@ def seen():
 
 def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
     assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
-    bounds = {name: 2e-3 if any(word in name for word in TF32) else 2e-6 for name in CASES}
+    bounds = {name: 2e-3 if any(word in name for word in ROUNDED) else 2e-6 for name in CASES}
+    bounds |= {name: 2e-5 for name in CASES if name.startswith("trained")}  # second derivatives among them
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
     assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == ["mean-of-a-linear-layer"]
-    assert {name for name in CASES if len(seen[name]["regions"]) != 1} == {"residual-block-in-training"}
-    assert {name for name in CASES if seen[name]["regions"] == [["rotation"]]} == {"rotary", "rotary-of-one-tensor"}
+    several = {name for name in CASES if len(seen[name]["regions"]) != 1}
+    assert several == {"residual-block-in-training", "writes-that-overlap-reads"}
+    rotations = {name for name in CASES if seen[name]["regions"] == [["rotation"]]}
+    assert rotations == {"rotary", "rotary-of-one-tensor", "trained-rotary"}
 
 
-def structure_for(project, source, make, *inputs):
+def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
+    # One launch forward. Of three backward passes, the one that is differentiated again is PyTorch's.
+    trained = {name: set(case["launches"]) for name, case in seen.items() if name.startswith("trained")}
+    assert trained.pop("trained-linear-and-loss") == {4}  # two for each of two chunks
+    assert trained == {name: {3} for name in trained}
+    assert {*seen["optimiser-step"]["launches"], *seen["writes-to-slices"]["launches"]} == {1}
+
+
+def structure_for(project, source, make, *inputs, trains=False, **keywords):
     project.write("kernel.py", f"import torch\nfrom torch import nn\n\n{textwrap.dedent(source)}")
     function = make(runpy.run_path(str(project.root / "kernel.py")))
-    with torch.no_grad():
-        outline = Call(function, inputs, {}, Project(project.root)).outline
+    with torch.set_grad_enabled(trains):
+        outline = Call(function, inputs, keywords, Project(project.root)).outline
     definition, sources = ("kernel.py", code_of(function).co_firstlineno), {"kernel.py": project.read("kernel.py")}
     profile = Profile("f", "H100", 1, ())
     return Structure(Problem(project.root, "f", sources, definition, (), "sm_90", profile, outline=outline))
@@ -103,6 +114,87 @@ def test_the_fast_path_is_taken_only_for_what_was_traced(project, monkeypatch):
         assert not is_fused(block(), x)
 
 
+CONFIGURED = """
+    SCALES = {"soft": 0.5, "hard": 2.0}
+
+    class Config:
+        def __init__(self, kind="soft", **more):
+            vars(self).update(kind=kind, **more)
+
+    class Mix(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.config = config
+
+        def forward(self, pair, step=1, **kwargs):
+            x, y = pair
+            mixed = (x * y).tanh()
+            mixed /= getattr(self.config, "divisor", 3) * SCALES[self.config.kind]
+            return mixed * 0.5**step + kwargs.get("shift", 0)
+"""
+
+
+def patched_names(project, monkeypatch, module, region):
+    """The patched file's globals, with its one region replaced by a word."""
+    monkeypatch.syspath_prepend(project.root)
+    names = runpy.run_path(str(project.root / "kernel.py"))
+    fast = sys.modules.pop(module)
+    assert hasattr(fast, region)
+    setattr(fast, region, lambda *_: "fused")
+    return names
+
+
+def test_containers_settings_and_tables_are_traced_and_guarded(project, monkeypatch):
+    pair = tuple(torch.randn(2, 8, 8))
+    first_patch(project, structure_for(project, CONFIGURED, lambda n: n["Mix"](n["Config"]()), pair, 2))
+    names = patched_names(project, monkeypatch, "_kernel_mix_fast", "_mix_mul_tanh_div")["Mix"].forward.__globals__
+
+    def is_fused(config, *args, **kwargs):
+        return isinstance(names["Mix"](names["Config"](**config))(*args, **kwargs), str)
+
+    assert is_fused({}, pair, 2) and is_fused({"unread": 1}, pair, 7)
+    assert not is_fused({"kind": "hard"}, pair) and not is_fused({"divisor": 4}, pair)
+    assert not is_fused({}, list(pair)) and not is_fused({}, pair, shift=1) and not is_fused({}, pair, 2.5)
+    names["SCALES"]["soft"] = 0.25
+    assert not is_fused({}, pair)
+
+
+def test_a_step_in_place_leaves_tensors_that_share_memory_to_the_original(project, monkeypatch):
+    source = "def f(x, y):\n    with torch.no_grad():\n        x.mul_(0.5).add_(y)\n"
+    x, y = nn.Parameter(torch.ones(8, 8)), torch.ones(8, 8)
+    first_patch(project, structure_for(project, source, lambda names: names["f"], x, y, trains=True))
+    step = patched_names(project, monkeypatch, "_kernel_f_fast", "_f_mul_add")["f"]
+
+    assert step(x, y) is None and (x == 1).all()  # the word stood in for the kernel
+    assert step(x, x.detach()[:]) is None and (x == 1).all() and x._version == 2
+
+
+def test_a_training_patch_takes_only_the_gradients_and_layers_that_it_was_traced_with(project, monkeypatch):
+    x = torch.randn(2, 4, 8, 8)
+    first_patch(project, structure_for(project, BLOCK, lambda names: names["Block"](), x, trains=True))
+    block = patched_names(project, monkeypatch, "_kernel_block_fast", "_block_mul_leaky_relu")["Block"]
+    frozen, hooked = block().requires_grad_(False), block()
+    hooked.convolve.register_full_backward_hook(lambda *_: None)
+
+    assert block()(x) == "fused"
+    assert not any(isinstance(result, str) for result in (frozen(x), hooked(x), block()(x.clone().requires_grad_())))
+    with torch.no_grad():
+        assert frozen(x) == "fused"
+
+
+def test_a_backward_pass_of_the_functions_own_is_not_traced_away(project):
+    source = """
+        class Round(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.round())
+            backward = staticmethod(lambda ctx, grad: grad)
+
+        def f(x):
+            return Round.apply(x).sin() * 2
+    """
+    with pytest.raises(ProposerError, match="backward pass of its own"):
+        structure_for(project, source, lambda names: names["f"], torch.randn(8, 8, requires_grad=True), trains=True)
+
+
 def test_the_kernels_run_only_on_their_own_kind_of_gpu_and_where_triton_can_build(project, monkeypatch):
     problem = structure_for(
         project, "def f(x):\n    return x.relu() * 2\n", lambda n: n["f"], torch.randn(8, 8)
@@ -140,17 +232,18 @@ def test_a_number_that_decides_the_kernel_or_needs_python_is_guarded(project):
     ("body", "cause"),
     [
         ("return x.sin() * 2 if x.sum() > 0 else x", "depends on the values"),
-        ("x += 1; return x.sin() * 2", "in place"),
-        ("y = x * 2; row = y[0]; y.relu_(); return row.sin() * 2", "in place"),
-        ("y = x * 2; y[0] = 1; return y.sin()", "assigns into a tensor"),
-        ("return x.sin() * SETTINGS['gain']", "global variable SETTINGS"),
+        ("x += 1; return x[0].sin() * 2", "takes a view of an argument after"),
+        ("x[0] = 1; return x.sin() * 2 if len(x) > 1 else x", "after it has changed an argument"),
+        ("x.unsqueeze_(0); return x.sin() * 2", "shape of a tensor in place"),
+        ("return x.sin() * CACHE.get('gain', 2)", "reads the global variable CACHE"),
+        ("SETTINGS['gain'] += 1; return x.sin() * 2", "changes the global variable SETTINGS"),
         ("y = torch.rand_like(x) * x; return y.sin() if y.shape[0] > 1 else y", "drawn random numbers"),
         ("return x @ x", "nothing to fuse"),
         ("import torch; return x.sin() * 2", "by the name torch"),
     ],
 )
 def test_what_cannot_be_stood_for_is_declined_with_the_cause(project, body, cause):
-    source = f"SETTINGS = {{'gain': 2}}\n\ndef f(x):\n    {body}\n"
+    source = f"SETTINGS = {{'gain': 2}}\nCACHE = {{}}\n\ndef f(x):\n    {body}\n"
     with pytest.raises(ProposerError, match=cause):
         structure_for(project, source, lambda names: names["f"], torch.randn(8, 8))
     assert "__getattribute__" not in vars(nn.Module) and sys.getprofile() is None

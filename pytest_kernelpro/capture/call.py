@@ -80,10 +80,11 @@ class TensorOutline:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: str
+    requires_grad: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorOutline":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type, tensor.requires_grad)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class FileBeside:
             "if not torch.jit.is_scripting():  # A fused copy of the code below. Change both, or delete it.",
             f"{step}{result} = {path.call} if _fast_{self.name} else None",
             f"{step}if {result} is not None:",
-            f"{step}{step}return {result}",
+            f"{step}{step}return {None if path.returns_nothing else result}",
         ]
         edits.insert_before(first, lines, above_comments=True)
         return self._files(edits, path, what)

@@ -13,13 +13,12 @@ from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
 from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
 from pytest_kernelpro.structure.fast_path import fast_path
-from pytest_kernelpro.structure.patterns.convolution import Convolution
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
 from pytest_kernelpro.structure.patterns.rewrites import simplify
 from pytest_kernelpro.structure.trace.tracer import trace
 from pytest_kernelpro.target import Target
 
-# {"libraries": the convolutions that are left to cuDNN, "choices": a configuration for each region}
+# {"libraries": the nodes that are left to cuDNN and cuBLAS, "choices": a configuration for each region}
 State = dict[str, Any]
 # A region with less than this share of the work is not worth a candidate of its own.
 _LEAST_SHARE = 0.1
@@ -37,8 +36,6 @@ class Structure:
             raise ProposerError("Triton is not installed")
         if function is None or outline is None or function.body[0].lineno == function.lineno:
             raise ProposerError("it is not a `def` with a body of its own in one of its sources")
-        if outline.needs_gradients:
-            raise ProposerError("the call needs gradients, and these kernels are for calls under torch.no_grad()")
         self._problem = problem
         self._traced = trace(outline)
         simplify(self._traced.graph)
@@ -68,7 +65,7 @@ class Structure:
             others = [
                 {**state, "choices": state["choices"] | {anchor: c}} for c in (*region.configs(), EAGER, INDUCTOR)
             ]
-            if isinstance(region, Convolution):
+            if region.rivals_a_library:
                 others[-2:] = []
                 others.insert(2, self._start(sorted([*state["libraries"], anchor]), state["choices"]))
             elif self._plan(state["libraries"]).is_one_region and not Fusion(self._problem).obstacle:

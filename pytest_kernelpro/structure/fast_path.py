@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import dataclasses
 import functools
 import re
 import symtable
@@ -10,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_kernelpro.structure.codegen.guard import Guard
-from pytest_kernelpro.structure.codegen.region import Config, Region, render
+from pytest_kernelpro.structure.codegen.region import Config, render
 from pytest_kernelpro.structure.graph import Traced
 from pytest_kernelpro.structure.patterns.plan import Plan
 from pytest_kernelpro.structure.python_text import Names, wrapped
@@ -29,8 +30,9 @@ _IMPORTS = {
     "triton": "import triton",
     "tl": "import triton.language as tl",
     "_are_functorch_transforms_active": "from torch._C import _are_functorch_transforms_active",
+    "_has_storage": "from torch._C import _has_storage",
     "forward_ad": "from torch.autograd import forward_ad",
-    "_global_forward_hooks": "from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks",
+    "_modules": "from torch.nn.modules import module as _modules",
     "libdevice": "from triton.language.extra import libdevice",
 }
 
@@ -42,6 +44,8 @@ class FastPath:
     definitions: dict[str, str]
     # It gives the original's result, or None for a call that it was not made for.
     call: str
+    # If so, the original's result is None, and `call` gives True once it has done the work.
+    returns_nothing: bool = False
 
     @property
     def source(self) -> str:
@@ -58,14 +62,14 @@ def _definitions(source: str) -> dict[str, str]:
         first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
         while first > 1 and lines[first - 2].startswith("#"):
             first -= 1
-        name = node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node).partition(" ")[0]
+        name = node.name if isinstance(node, ast.FunctionDef | ast.ClassDef) else ast.unparse(node).partition(" ")[0]
         found[name] = "\n".join(part for line in lines[first - 1 : node.end_lineno] for part in wrapped(line))
     return found
 
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    return _definitions(render("guards")) | _definitions(render("helpers"))
+    return _definitions("\n\n".join(map(render, ("guards", "helpers", "order_helpers", "loss_helpers"))))
 
 
 def _with_helpers(own: dict[str, str]) -> dict[str, str]:
@@ -84,22 +88,13 @@ def fast_path(
     name: str, traced: Traced, plan: Plan, choices: Mapping[str, Config], capability: tuple[int, int] | None
 ) -> FastPath:
     """`choices` has a configuration for each region. With a `capability`, other GPUs keep the original code."""
-    functions, names = Names(), Names(traced.parameters)
-    anchors = {region: anchor for anchor, region in plan.regions.items()}
-    sources, lines = [], []
-    for step in plan.steps:
-        if isinstance(step, Region):
-            function = "_" + functions.fresh("_".join((name, *step.operators[:3])))
-            sources.append(step.source(function, choices[anchors[step]]))
-            arguments = ", ".join(map(names.of, step.inputs))
-            lines.append(f"{', '.join(map(names.give, step.outputs))} = {function}({arguments})")
-        else:
-            lines += names.statements(step)
+    sources, lines = plan.written(name, choices, Names(traced.parameters))
     guard, parameters = Guard(traced, capability), ", ".join(traced.parameters)
     entry = render(
         "entry", name=name, parameters=parameters, names=guard.names, conditions=guard.conditions(), lines=lines
     )
-    return _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")
+    whole = _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")
+    return dataclasses.replace(whole, returns_nothing=traced.returns_nothing)
 
 
 def compiled_path(name: str, function: ast.FunctionDef, device: str, options: str) -> FastPath:

@@ -43,6 +43,12 @@ class Traced:
     arguments: dict[str, Any] = field(default_factory=dict)
     # Constants and functions, by module and dotted path. The function's own module is "".
     globals: dict[tuple[str, str], Any] = field(default_factory=dict)
+    # Whether it was traced with autograd on.
+    trains: bool = False
+
+    @property
+    def returns_nothing(self) -> bool:
+        return self.graph.output_node().args[0] is None
 
 
 def is_literal(value: Any) -> bool:
@@ -73,6 +79,10 @@ def is_tensor(value: Any) -> bool:
 
 def shape_of(node: Any) -> tuple[int, ...]:
     return tuple(example(node).shape)
+
+
+def needs_gradient(value: Any) -> bool:
+    return is_tensor(value) and bool(example(value).requires_grad)
 
 
 def may_use_tensor_cores(node: Node, kind: str) -> bool:
@@ -108,6 +118,20 @@ _SYNONYMS = {
     "concat": "cat",
     "concatenate": "cat",
 }
+
+
+@dataclass(frozen=True)
+class Helper:
+    """A function in one of the templates of helpers, which the patch brings along."""
+
+    patch_name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.patch_name
+
+    def __call__(self) -> None:
+        raise NotImplementedError("it exists only in the patch")
 
 
 def bound(node: Node, signature: Callable[..., Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.graph import Untraceable, expect, is_tensor
 
 WIDTH = 120
@@ -149,8 +150,13 @@ class Names:
             value, traced = self.of(node.args[0]), node.args[1]  # type: ignore[arg-type]
             differs = f"{'not ' if traced else ''}{value}" if type(traced) is bool else f"{value} != {literal(traced)}"
             return [f"if {differs}:", "    return None"]
-        if node.op == "output":
-            return [f"return {literal(node.args[0], self)}"]
+        if node.op == "output":  # None would mean that the call was not taken
+            return [f"return {'True' if node.args[0] is None else literal(node.args[0], self)}"]
+        if node.target is operator.setitem:
+            tensor, index, assigned = node.args
+            return [f"{literal(tensor, self)}[{self._index(index)}] = {literal(assigned, self)}"]
+        if is_write(node):
+            return [self.expression(node)]
         if is_written_out(node):
             return []
         expression = self.expression(node)

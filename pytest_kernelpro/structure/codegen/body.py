@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.codegen import pointwise
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused
 from pytest_kernelpro.structure.codegen.reductions import Later, reduction_of
@@ -139,4 +140,6 @@ class StreamingBody(Body):
     def compute_and_store(self) -> None:
         for node, frame in self.region.loaded():
             self.value(node, frame)
+        if any(map(is_write, self.region.members)):  # no thread may store to what another has yet to load
+            self.write("tl.debug_barrier()")
         super().compute_and_store()

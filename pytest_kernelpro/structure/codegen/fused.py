@@ -50,6 +50,9 @@ class Fused(Region):
     def may_reduce(self, dims: tuple[int, ...]) -> bool:
         return dims == self.reduced
 
+    def may_hold_rows(self) -> bool:
+        return False
+
     def may_store(self, node: Node, frame: Frame) -> bool:
         """Whether a value that comes before the anchor can be a result too."""
         return False
@@ -110,6 +113,8 @@ class Fused(Region):
         if not is_tensor(node):
             return None
         if reduction := reduction_of(node):
+            if reduction.needs_whole_rows and not self.may_hold_rows():
+                return None
             frame = (dict(self.wanted()) | self.frames).get(reduction.source)
             dims = frame and tuple(frame[dim] for dim in reduction.dims)
             if not frame or not dims or not self.may_reduce(dims) or not self.covers(reduction.source, frame):

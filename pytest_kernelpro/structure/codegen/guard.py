@@ -1,10 +1,12 @@
 """The conditions under which a traced graph is the function, as Python. Their helpers are in templates/guards.py.j2."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytest_kernelpro.capture.call import TensorOutline
-from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Traced, stride_pattern
+from pytest_kernelpro.structure.aliases import is_written
+from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Traced, is_tensor, stride_pattern
 from pytest_kernelpro.structure.python_text import Names, equality, literal
 
 
@@ -13,7 +15,21 @@ class Guard:
 
     def __init__(self, traced: Traced, capability: tuple[int, int] | None) -> None:
         self._traced, self._capability = traced, capability
-        self._variables = Names((*traced.parameters, "sys", "type", "list", "getattr", "hasattr", "isinstance"))
+        self._variables = Names(
+            (
+                *traced.parameters,
+                "sys",
+                "type",
+                "list",
+                "getattr",
+                "hasattr",
+                "isinstance",
+                "each",
+                "int",
+                "tuple",
+                "dict",
+            )
+        )
         # The variable that holds the globals of the patched file.
         self.names = self._variables.fresh("names")
         self._gpu = ""
@@ -21,22 +37,28 @@ class Guard:
 
     def conditions(self) -> list[str]:
         traced = self._traced
-        found = [self._is(name, expected) for name, expected in traced.arguments.items()]
-        found += traced.conditions
+        found = [*traced.conditions, *(self._is(name, expected) for name, expected in traced.arguments.items())]
         for root, layers in traced.settings.items():
             found += self._layers(root, layers)
         for (module, path), expected in traced.globals.items():
-            first, dot, rest = path.partition(".")
+            first = re.split(r"[.\[]", path)[0]
             start = f"sys.modules[{literal(module)}].{first}" if module else f"{self.names}[{literal(first)}]"
-            found.append(self._is(start + dot + rest, expected))
+            found.append(self._is(start + path.removeprefix(first), expected))
+        given = [node for node in traced.graph.nodes if node.op in ("placeholder", "get_attr") and is_tensor(node)]
+        if written := [node.target for node in given if is_written(node)]:
+            others = [node.target for node in given if node.target not in written]
+            found.append(f"_are_apart([{', '.join(written)}], [{', '.join(others)}])")
         return found + [f"not torch.is_autocast_enabled({literal(device)})" for device in sorted(self._devices)]
 
     def _is(self, value: str, expected: Any) -> str:
         if isinstance(expected, TensorOutline):
             order = stride_pattern(expected.shape, expected.strides)
-            return f"_is_tensor({value}, {self._device(value, expected.device)}, {expected.dtype}, {order})"
+            needs = ", needs_gradient=True" if self._traced.trains and expected.requires_grad else ""
+            return f"_is_tensor({value}, {self._device(value, expected.device)}, {expected.dtype}, {order}{needs})"
         if isinstance(expected, Defined):
             return f"_is({value}, {literal(expected.origin)}, {self.names})"
+        if expected is int:
+            return f"type({value}) is int"
         return f"isinstance({value}, float)" if expected is float else equality(value, expected)
 
     def _device(self, tensor: str, kind: str) -> str:
@@ -73,6 +95,8 @@ class Guard:
                 yield f"_only_runs({layer}, {literal(read['forward'].origin)}, {self.names})"
             elif name == CALLED:
                 yield f"_has_no_hooks({layer})"
+            elif name == OPAQUE and self._traced.trains:
+                yield f"[each.requires_grad for each in {layer}.parameters()] == {expected}"
             elif name == OPAQUE:
                 yield f"_needs_no_gradient({layer})"
             elif name == CHILDREN:

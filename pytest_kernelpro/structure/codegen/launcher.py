@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.codegen.body import Body
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame
 from pytest_kernelpro.structure.graph import example, is_tensor, order_of, shape_of, stride_pattern
@@ -45,23 +46,32 @@ def launch_parts(body: Body, sizes: dict[int, str], constant: tuple[str, ...] = 
     def shape(node: Node, frame: Frame) -> list[str]:
         return ["1" if size == 1 else sizes[dim] for dim, size in zip(frame, shape_of(node), strict=True)]
 
-    guards, allocations, views, parameters, arguments, results = [], [], [], [], [], []
+    guards, allocations, views, parameters, arguments, afterwards = (
+        region.backward_guards(body.names),
+        [],
+        [],
+        [],
+        [],
+        [],
+    )
+    results = {}
     for (node, frame), name in body.tensors.items():
         if not is_tensor(node):
             parameters.append(name)
             arguments.append(f"float({name})")
             continue
         axes = body.axes_of(node, frame)
-        passed = source = name if node in region.members else body.names.of(node)
-        if node in region.members:
+        is_new = node in region.members and not is_write(node)
+        passed = source = name if is_new else body.names.of(node.all_input_nodes[0] if is_write(node) else node)
+        if is_new:
             as_pytorchs = allocation(node, as_tuple(shape(node, frame)), "device")
             if _can_walk(node, frame, axes):
                 allocations.append(f"{name} = {as_pytorchs}")
-                results.append(name)
+                results[node] = name
             else:
                 options = f"dtype={example(node).dtype}, device=device"
                 allocations.append(f"{name} = torch.empty({as_tuple(shape(node, frame))}, {options})")
-                results.append(f"{as_pytorchs}.copy_({name})")
+                results[node] = f"{as_pytorchs}.copy_({name})"
         else:
             own = [f"{source}.shape[{dim}]" for dim in range(len(frame))]
             guards += [f"{source}.shape == {as_tuple(shape(node, frame))}"] if shape(node, frame) != own else []
@@ -71,6 +81,7 @@ def launch_parts(body: Body, sizes: dict[int, str], constant: tuple[str, ...] = 
             passed = body.names.fresh(f"{name}_view")
             walked = [product([sizes[dim] for dim in axis.dims if region.sizes[dim] != 1]) for axis in axes]
             views.append(f"{passed} = {source}.reshape({', '.join(walked) or '()'})")
+        afterwards += [f"_was_written({source}, {passed})"] if is_write(node) else []
         parameters += [
             f"{name}_ptr",
             *(f"{name}_{a.name}{': tl.constexpr' if a.name in constant else ''}" for a in axes),
@@ -81,5 +92,7 @@ def launch_parts(body: Body, sizes: dict[int, str], constant: tuple[str, ...] = 
         "set_up": [*allocations, *views],
         "kernel_parameters": ", ".join(parameters),
         "arguments": ", ".join(arguments),
-        "results": ", ".join(results),
+        "afterwards": afterwards,
+        "result_of": results,
+        "results": ", ".join(results.values()),
     }

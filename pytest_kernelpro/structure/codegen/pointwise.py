@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pytest_kernelpro.structure.aliases import is_written, owner_of
 from pytest_kernelpro.structure.graph import example, is_tensor, operator_of
 
 FLOATS = {torch.float32: "tl.float32", torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16"}
+_EIGHT_BITS = {torch.float8_e4m3fn: "tl.float8e4nv", torch.float8_e5m2: "tl.float8e5"}
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -62,6 +64,13 @@ _ARITHMETIC: dict[str, Callable[..., str]] = {
     "add": lambda input, other, *, alpha=1: f"{input} + {_scaled(other, alpha)}",
     "sub": lambda input, other, *, alpha=1: f"{input} - {_scaled(other, alpha)}",
     "mul": _infix("*"),
+    "addcmul": lambda input, tensor1, tensor2, *, value=1: f"{input} + {_scaled(f'{tensor1} * {tensor2}', value)}",
+    "addcdiv": lambda input, tensor1, tensor2, *, value=1: f"{input} + {_scaled(f'({tensor1} / {tensor2})', value)}",
+    "lerp": lambda input, end, weight: (
+        f"tl.where(tl.abs({weight}) < 0.5, {input} + {weight} * ({end} - {input}), "
+        f"{end} - ({end} - {input}) * (1.0 - {weight}))"
+    ),
+    "sign": lambda input: f"tl.where({input} > 0, 1.0, tl.where({input} < 0, -1.0, 0.0))",
     "div": _infix("/"),
     "neg": lambda input: f"-{input}",
     "square": lambda input: f"{input} * {input}",
@@ -120,7 +129,7 @@ def operands(node: Node) -> list[Node]:
 
 def _is_readable(node: Node) -> bool:
     value = example(node)
-    return value.dtype in (*FLOATS, *_INTEGERS) if is_tensor(node) else isinstance(value, int | float)
+    return value.dtype in (*FLOATS, *_EIGHT_BITS, *_INTEGERS) if is_tensor(node) else isinstance(value, int | float)
 
 
 def expression(node: Node, value_of: Callable[[Node], str]) -> str | None:
@@ -128,7 +137,11 @@ def expression(node: Node, value_of: Callable[[Node], str]) -> str | None:
     name, result = operator_of(node), example(node)
     if not is_tensor(node) or not node.args or not all(map(_is_readable, operands(node))):
         return None
-    if name in _CASTS and result.dtype in FLOATS:
+    if name in (*_CASTS, "detach") and owner_of(node) is not node and is_written(node):
+        return None  # it is a second name for memory that changes
+    # Out of its range, Triton's cast to eight bits saturates where PyTorch's may give NaN.
+    is_clamped = result.dtype in _EIGHT_BITS and operator_of(node.args[0]) == "clamp"
+    if name in _CASTS and (result.dtype in FLOATS or is_clamped):
         return _cast(node, value_of)
     form = (_ARITHMETIC if result.dtype in FLOATS else _LOGIC if result.dtype == torch.bool else {}).get(name)
     # With a number as their second argument, these are reductions. And x.where takes its arguments in another order.
@@ -157,7 +170,7 @@ def _cast(node: Node, value_of: Callable[[Node], str]) -> str | None:
     dtype, value = example(node).dtype, value_of(node.all_input_nodes[0])
     if dtype == torch.float32:
         return value if example(node.args[0]).is_floating_point() else f"{value}.to(tl.float32)"
-    return f"{value}.to({FLOATS[dtype]}).to(tl.float32)"
+    return f"{value}.to({(FLOATS | _EIGHT_BITS)[dtype]}).to(tl.float32)"
 
 
 def is_pointwise(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch's reductions, softmaxes and norms, as statistics of a row and an expression on them."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ Later = Callable[[], str]
 
 class ReducibleRow(Protocol):
     width: str
+    in_row: str
 
     def reduce(self, kind: str, value: Later, name: str) -> str:
         """The "sum", "max" or "min" of the row."""
@@ -40,6 +42,8 @@ class Reduction:
     recipe: Recipe
     # A weight and a bias, as large as the row, and numbers that are known only at run time.
     others: tuple[Node, ...] = ()
+    # Whether it works only on a tile that holds whole rows along its second axis.
+    needs_whole_rows: bool = False
 
 
 def _finished(expression: str) -> Callable[[Any], str]:
@@ -129,6 +133,19 @@ def _softmax(form: str) -> Callable[..., Reduction | None]:
     return lambda input, dim=None, *, _stacklevel=3, dtype=None: _over(input, dim, _exponential(form))
 
 
+def _on_whole_rows(source: Node, dim: Any, form: str) -> Reduction | None:
+    found = _over(source, dim, lambda row, x: _finished(row.assign("result", form.format(x=x(), in_row=row.in_row))))
+    return found and dataclasses.replace(found, needs_whole_rows=True)
+
+
+def _scan(name: str, neutral: float) -> Callable[..., Reduction | None]:
+    return lambda input, dim: _on_whole_rows(input, dim, f"tl.{name}(tl.where({{in_row}}, {{x}}, {neutral}), 1)")
+
+
+def _kth_largest(input: Node, k: int) -> Reduction | None:
+    return _on_whole_rows(input, -1, f"_value_of(_kth_key(_keys({{x}}, {{in_row}}), {k}, {1 << (k - 1).bit_length()}))")
+
+
 def _over(source: Node, dim: Any, recipe: Recipe, *others: Any) -> Reduction | None:
     dims = (dim,) if type(dim) is int else dim
     if not isinstance(dims, tuple | list) or not dims or not is_constant(dims) or not shape_of(source):
@@ -145,6 +162,9 @@ _MATCHERS: dict[str, Callable[..., Reduction | None]] = {
     "logsumexp": _simple(_exponential("tl.log({total}) + {peak}")),
     "softmax": _softmax("tl.exp({x} - {peak}) * (1 / {total})"),
     "log_softmax": _softmax("{x} - {peak} - tl.log({total})"),
+    "cumsum": _scan("cumsum", 0.0),
+    "cumprod": _scan("cumprod", 1.0),
+    "_kth_largest": _kth_largest,
     "var": _spread("{}"),
     "std": _spread("tl.sqrt_rn({})"),
     "norm": _norm,

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from torch.fx import Node
 
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.codegen.pointwise import constant_of
 from pytest_kernelpro.structure.graph import is_tensor, operator_of
 from pytest_kernelpro.structure.python_text import Names
@@ -19,7 +20,7 @@ Config = dict[str, Any]
 MayJoin = Callable[[Iterable[Node]], bool]
 EAGER: Config = {"run": "eager"}
 INDUCTOR: Config = {"run": "inductor"}
-_UNNAMED = ("float", "to", "type_as", "clone", "detach", "tensor", "neg", "eq", "dropout")
+_UNNAMED = ("float", "to", "type_as", "clone", "detach", "tensor", "neg", "eq", "dropout", "copy")
 
 
 @functools.cache
@@ -41,6 +42,12 @@ def _parameter_name(node: Node) -> str:
 class Region(ABC):
     # Names that its template uses.
     reserved: tuple[str, ...] = ()
+    # Whether it does a library's work, so that leaving that to the library frees the rest for other kernels.
+    rivals_a_library = False
+    # Whether its function has a backward pass of its own.
+    is_differentiable = False
+    # Whether it is part of a backward pass, which autograd may want to differentiate or map over a batch.
+    is_backward = False
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.members = set(nodes)
@@ -57,6 +64,11 @@ class Region(ABC):
     def cost(self) -> float:
         """Roughly the bytes that it moves, with arithmetic counted as the bytes that take as long."""
 
+    @property
+    def saves_a_pass(self) -> bool:
+        """False where PyTorch's own operator does just what its kernel would."""
+        return True
+
     def grow(self, may_join: MayJoin) -> None:  # noqa: B027
         """Take in the neighbours that its kernel can compute too."""
 
@@ -71,7 +83,16 @@ class Region(ABC):
 
     @property
     def outputs(self) -> list[Node]:
-        return [node for node in self.nodes if any(user not in self.members for user in node.users)]
+        return [node for node in self.nodes if is_write(node) or not self.members.issuperset(node.users)]
+
+    @property
+    def results(self) -> list[Node]:
+        """The outputs that its function returns."""
+        return [node for node in self.outputs if not is_write(node)]
+
+    def backward_guards(self, names: Names) -> list[str]:
+        tensors = ", ".join(names.of(node) for node in self.inputs if is_tensor(node))
+        return [f"_is_first_derivative({tensors})"] if self.is_backward else []
 
     @property
     def operators(self) -> list[str]:
@@ -94,10 +115,10 @@ class Region(ABC):
             local.give(node, parameter)
         *first, last = self.nodes
         lines = [line for node in first for line in local.statements(node)]
-        if self.outputs == [last]:
+        if self.outputs == [last] and not is_write(last):
             lines.append(f"return {local.expression(last)}")
         else:
-            lines += [*local.statements(last), f"return {', '.join(map(local.of, self.outputs))}"]
+            lines += [*local.statements(last), f"return {', '.join(map(local.of, self.results))}".rstrip()]
         *most, final = self.operators
         does = f"{', '.join(most)} and {final}" if most else final
         return {"name": name, "parameters": ", ".join(parameters), "fallback": lines, "does": does}

@@ -13,10 +13,11 @@ from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator
 from pytest_kernelpro.structure.python_text import Names, literal
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+# The input, the weight, the bias, and the weight's dimension that runs along the outputs.
+Layer = tuple[Node, Node, Node | None, int]
 
 
-def _layer(node: Node) -> tuple[Node, Node, Node | None, int] | None:
-    """The input, the weight, the bias, and the weight's dimension that runs along the outputs."""
+def layer_of(node: Node) -> Layer | None:
     found = None
     if operator_of(node) == "linear":
         found = bound(node, lambda input, weight, bias=None: (input, weight, bias, 0))
@@ -29,7 +30,7 @@ def _affine_chain(node: Node) -> list[Node]:
     """From a linear layer to this node, through steps that only shift or scale each output."""
     if len(node.users) != 1 or not is_tensor(node):
         return []
-    if _layer(node):
+    if layer_of(node):
         return [node]
     if operator_of(node) not in _SIGNS or len(node.args) != 2 or node.kwargs:
         return []
@@ -61,7 +62,7 @@ class SummedLinear(Region):
         return [{"run": "rewritten"}]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
-        layer = _layer(self._chain[0])
+        layer = layer_of(self._chain[0])
         assert layer
         x, weight, bias, dim = layer
         steps, rows = [], [bias] if bias else []

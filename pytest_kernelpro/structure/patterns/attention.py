@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,9 +14,17 @@ from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_o
 from pytest_kernelpro.structure.codegen.launcher import launch_parts
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import bound, example, is_tensor, may_use_tensor_cores, operator_of, shape_of
+from pytest_kernelpro.structure.graph import (
+    bound,
+    example,
+    is_constant,
+    is_tensor,
+    may_use_tensor_cores,
+    operator_of,
+    shape_of,
+)
 from pytest_kernelpro.structure.patterns.convolution import FLOPS_PER_BYTE
-from pytest_kernelpro.structure.python_text import Names
+from pytest_kernelpro.structure.python_text import Names, literal
 
 _WIDEST_HEAD = 256
 
@@ -40,6 +50,40 @@ def _chain_to_scores(node: Node) -> list[Node]:
     return before and [*before, node]
 
 
+@dataclass(frozen=True)
+class _Repeated:
+    """Keys or values whose heads are copied for a group of queries each, and perhaps then transposed."""
+
+    steps: list[Node]
+
+    @classmethod
+    def behind(cls, node: Node) -> "_Repeated | None":
+        dims: Any = node.args[1:] if operator_of(node) == "transpose" and is_constant(node.args[1:]) else ()
+        steps = [node.all_input_nodes[0], node] if {dim % 4 for dim in dims} == {2, 3} else [node]
+        copy: Any = steps[0]
+        if len(shape_of(copy)) != 4 or any(len(step.users) != 1 for step in steps):
+            return None
+        if operator_of(copy) == "repeat_interleave":
+            found = bound(copy, lambda input, repeats, dim=None: dim in (1, -3) and type(example(repeats)) is int)
+            return cls(steps) if found else None
+        # Hugging Face's way: x[:, :, None].expand(b, h, n, s, d).reshape(b, h * n, s, d)
+        is_spread = operator_of(copy) == "reshape" and len(copy.args) == 5 and len(shape_of(copy.args[0])) == 5
+        if not is_spread or example(copy.args[0]).stride(2):
+            return None
+        samples, heads, repeats, *rest = shape_of(copy.args[0])
+        return cls(steps) if list(map(example, copy.args[1:])) == [samples, heads * repeats, *rest] else None
+
+    def python(self, names: Names) -> tuple[str, str, list[str]]:
+        """For the heads as they are stored, for the number of copies, and for the conditions."""
+        copy, turn = self.steps[0], ".mT" * (len(self.steps) - 1)
+        source = names.of(copy.all_input_nodes[0])
+        if operator_of(copy) == "repeat_interleave":
+            return source + turn, literal(bound(copy, lambda input, repeats, dim: repeats), names), []
+        merged = f"({source}.shape[0], {source}.shape[1] * {source}.shape[2], *{source}.shape[3:])"
+        conditions = [f"{source}.stride(2) == 0", f"{literal(copy.args[1:], names)} == {merged}"]
+        return f"{source}[:, :, :1].flatten(1, 2){turn}", f"{source}.shape[2]", conditions
+
+
 class Attention(Fused):
     reserved = (
         *("query", "queries", "key", "keys", "head", "heads", "sample", "samples", "block", "scores", "peak", "total"),
@@ -60,6 +104,9 @@ class Attention(Fused):
             "grid",
             "result",
             "asked",
+            "offers",
+            "gives",
+            "repeats",
         ),
     )
 
@@ -69,6 +116,9 @@ class Attention(Fused):
         for node in chain:
             self.join(node, self.whole)
         self.members |= {*steps, mix}
+        repeated = [_Repeated.behind(_factors(product)[1]) for product in (chain[0], mix)]
+        self._repeated = [each for each in repeated if each and all(repeated)]
+        self.members |= {step for each in self._repeated for step in each.steps}
 
     @classmethod
     def around(cls, node: Node) -> Region | None:
@@ -144,7 +194,10 @@ class Attention(Fused):
         mask_body = body.take_lines()
         body.given(self._chain[0], "scores")
         final = body.value(self._chain[-1], self.whole)
-        q, k = map(names.of, _factors(self._chain[0]))
+        q, repeated = names.of(_factors(self._chain[0])[0]), [each.python(names) for each in self._repeated]
+        k, v = (
+            ("offers", "gives") if repeated else (names.of(_factors(each)[1]) for each in (self._chain[0], self._mix))
+        )
         sizes = [*(f"{q}.shape[{dim}]" for dim in self.whole[:-1]), f"{k}.shape[-1]"]
         parts = launch_parts(body, dict(enumerate(sizes)))
         parts["guards"] += [f"{sizes[dim]} == 1" for dim, size in enumerate(self.sizes) if size == 1]
@@ -160,7 +213,8 @@ class Attention(Fused):
             mask_body=mask_body,
             q=q,
             k=k,
-            v=names.of(_factors(self._mix)[1]),
+            v=v,
+            repeated=repeated,
             batch=batch,
             widths=(shape_of(_factors(self._chain[0])[0])[-1], shape_of(self._mix)[-1]),
             padded=[max(16, power_of_two(shape_of(node)[-1])) for node in (_factors(self._chain[0])[0], self._mix)],

@@ -11,9 +11,9 @@ from pytest_kernelpro.structure.codegen.body import Body
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import launch_parts
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import example, may_use_tensor_cores, shape_of
-from pytest_kernelpro.structure.patterns.sliding import Sliding, sliding_of
-from pytest_kernelpro.structure.python_text import Names
+from pytest_kernelpro.structure.graph import example, is_constant, may_use_tensor_cores, shape_of
+from pytest_kernelpro.structure.patterns.sliding import Sliding, padding_of, sliding_of
+from pytest_kernelpro.structure.python_text import Names, literal
 
 # On recent GPUs, about this many TF32 operations take as long as moving one byte.
 FLOPS_PER_BYTE = 100
@@ -49,6 +49,7 @@ class _SlidingKernel(Fused):
             "length",
             "walked",
             "start",
+            "earlier",
         ),
     )
 
@@ -57,6 +58,7 @@ class _SlidingKernel(Fused):
         self.anchor, self.sliding = anchor, sliding
         self._rank = len(self.sizes)
         self.join(anchor, self.whole)
+        self.members |= {sliding.extension} if sliding.extension else set()
 
     @property
     def whole(self) -> Frame:
@@ -80,20 +82,29 @@ class _SlidingKernel(Fused):
         parts = launch_parts(body, dict(enumerate(sizes)), constant=("channel",))
         # What was 1 in the trace has no index in the kernel.
         parts["guards"] += [f"{sizes[dim]} == 1" for dim, size in enumerate(self.sizes) if size == 1]
+        if sliding.extension and not is_constant(amounts := padding_of(sliding.extension)):
+            parts["guards"].append(f"{literal(tuple(amounts), names)} == {tuple(map(example, amounts))}")
+        if sliding.history:
+            shape = f"(samples, channels, {sliding.directions[0].padding})"
+            parts["guards"].append(f"{names.of(sliding.history)}.shape == {shape}")
+        parts["guards"] += [f"in_{letter} > 0" for letter in letters if sliding.extension]
         transposed = sliding.kind == "conv_transpose"
         return parts | {
+            "history": sliding.history and names.of(sliding.history),
             "directions": sliding.directions,
             "taps": sliding.taps,
             "weight": sliding.weight and names.of(sliding.weight),
             "bias": sliding.bias and names.of(sliding.bias),
             "window": ", ".join(str(direction.taps) for direction in sliding.directions),
             "output_sizes": [d.output_size(f"in_{d.letter}", transposed=transposed) for d in sliding.directions],
-            "padded": transposed or any(direction.padding for direction in sliding.directions),
+            "padded": transposed or any(direction.is_padded for direction in sliding.directions),
         }
 
 
 class Convolution(_SlidingKernel):
     """The input is packed with its channels last. The result is written as PyTorch lays it out, epilogue and all."""
+
+    rivals_a_library = True
 
     @classmethod
     def around(cls, node: Node) -> Region | None:

@@ -3,27 +3,34 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Graph, Node
 
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.codegen.pointwise import FLOATS
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
+from pytest_kernelpro.structure.graph import Helper as Helper
 from pytest_kernelpro.structure.graph import (
     add_node,
     bound,
     example,
     expect,
+    has_effect,
     is_constant,
     is_tensor,
+    needs_gradient,
     operator_of,
     order_of,
     replace,
     shape_of,
 )
+from pytest_kernelpro.structure.patterns.losses import plain_cross_entropy
+from pytest_kernelpro.structure.patterns.reshaping import as_product, move_before_view
+from pytest_kernelpro.structure.patterns.scatter import as_rows_put
+from pytest_kernelpro.structure.patterns.top_k import as_threshold
 from pytest_kernelpro.structure.trace.assumptions import summary
 
 # A channel's plane must fill a block of threads, or PyTorch's own norms are faster.
@@ -33,20 +40,6 @@ _SUMMARIES = ("sum", "mean", "amax", "amin", "logsumexp")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # With the rank of a batch.
 _INSTANCE_NORMS: dict[type, int] = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
-
-
-@dataclass(frozen=True)
-class Helper:
-    """A function in templates/helpers.py.j2, which the patch brings along."""
-
-    patch_name: str
-
-    @property
-    def __name__(self) -> str:
-        return self.patch_name
-
-    def __call__(self) -> None:
-        raise NotImplementedError("it exists only in the patch")
 
 
 def _meta(shape: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -132,11 +125,7 @@ def _norm_layer(node: Node) -> None:
 def _cross_entropy(node: Node) -> None:
     """Only the log of each row's total needs the whole row, so the log-softmax is never written."""
 
-    def plain(input: Any, target: Any, ignore_index: int = -100, reduction: str = "mean", **others: Any) -> Any:
-        return None if any(others.values()) else (input, target, ignore_index, reduction)
-
-    found = bound(node, plain) if len(node.args) == 2 else None
-    if found and len(shape_of(found[0])) == 2 and example(found[1]).dtype == torch.int64:
+    if found := plain_cross_entropy(node):
         wide = add_node(node, "float", found[:1], _meta(shape_of(found[0])), "wide")
         totals = add_node(node, torch.logsumexp, (wide, 1), _meta(shape_of(found[1])), "log_totals")
         replace(node, add_node(node, Helper("_picked_loss"), (totals, *found), example(node), "loss"))
@@ -148,20 +137,28 @@ _REWRITES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(_SUMMARIES, _reduced_already),
     "group_norm": _group_norm,
     "cross_entropy": _cross_entropy,
+    "topk": as_threshold,
+    "setitem": as_rows_put,
+    "einsum": as_product,
     **{f"adaptive_avg_pool{rank}d": _mean_of_planes for rank in (1, 2, 3)},
 }
 
 
 def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
+        if any(map(needs_gradient, (node, *node.all_input_nodes))):  # they keep the values, but not every gradient
+            continue
         if node.op == "call_module":
             _norm_layer(node)
         elif (rewrite := _REWRITES.get(operator_of(node))) and node.args:
             rewrite(node)
     remove_unused(graph)
+    for node in list(graph.nodes):
+        move_before_view(node)
+    remove_unused(graph)
 
 
 def remove_unused(graph: Graph) -> None:
     graph.eliminate_dead_code(
-        lambda node: node.op in ("placeholder", "output") or node.meta.get("effect") or node.target is expect
+        lambda node: node.op in ("placeholder", "output") or has_effect(node) or is_write(node) or node.target is expect
     )

@@ -2,16 +2,26 @@
 
 import itertools
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from pytest_kernelpro.structure.codegen.fused import power_of_two, size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import allocation, as_tuple
 from pytest_kernelpro.structure.codegen.pointwise import FLOATS, is_pointwise
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
+from pytest_kernelpro.structure.graph import (
+    Untraceable,
+    bound,
+    example,
+    is_tensor,
+    needs_gradient,
+    operator_of,
+    shape_of,
+)
 from pytest_kernelpro.structure.patterns.rows import RESIDENT, halves_of
 from pytest_kernelpro.structure.python_text import Names
 
@@ -85,7 +95,8 @@ def _turn_at(result: Node) -> _Turn | None:
 def _is_worth_it(turn: _Turn) -> bool:
     """Next to other elementwise steps, a kernel for all of them saves more."""
     fits = power_of_two(shape_of(turn.x)[turn.heads]) * power_of_two(shape_of(turn.x)[-1]) <= RESIDENT // _MOST_TENSORS
-    return fits and not any(map(is_pointwise, (turn.x, *turn.result.users)))
+    has_no_rival = needs_gradient(turn.x)  # a kernel of rows has no backward pass for the halves
+    return fits and (has_no_rival or not any(map(is_pointwise, (turn.x, *turn.result.users))))
 
 
 class Rotary(Region):
@@ -106,10 +117,25 @@ class Rotary(Region):
             turn = _turn_at(node) if node not in self.members and len(self._turns) < _MOST_TENSORS else None
             if turn is None or not _is_worth_it(turn) or turn.x is first.result or first.x is turn.result:
                 continue
+            if turn.x is first.x:
+                continue
             is_alike = (turn.tables, turn.heads, turn.other_sizes) == (first.tables, first.heads, first.other_sizes)
             if is_alike and may_join({*self.members, *turn.members}):
                 self._turns.append(turn)
                 self.members |= set(turn.members)
+
+    def gradients(self, given: Mapping[Node, Any], incoming: Mapping[Node, Any]) -> dict[Node, Any]:
+        """On symbols. They are a rotation too, by the sines with their halves swapped and their sign changed."""
+        if any(map(needs_gradient, self._turns[0].tables)):
+            raise Untraceable("its angles need gradients")
+        cos, sin = (given[table] for table in self._turns[0].tables)
+        half = sin.shape[-1] // 2
+        sin, found = -sin.roll(half, -1), {}
+        for turn in (turn for turn in self._turns if turn.result in incoming):
+            gradient = incoming[turn.result]
+            turned = gradient * cos + torch.cat((-gradient[..., half:], gradient[..., :half]), -1) * sin
+            found[turn.x] = turned.to(given[turn.x].dtype)
+        return found
 
     @property
     def operators(self) -> list[str]:
@@ -128,7 +154,8 @@ class Rotary(Region):
         table_dims = list(axes)[-len(shape_of(first.tables[0])) :]
         varying = [dim for dim, size in zip(table_dims, shape_of(first.tables[0]), strict=True) if size != 1]
         table_shape = as_tuple([f"{lead}.shape[{dim}]" if dim in varying else "1" for dim in table_dims])
-        turns, guards = [], [f"{names.of(turn.x)}.dim() == {_RANK}" for turn in self._turns]
+        turns, guards = [], self.backward_guards(names)
+        guards += [f"{names.of(turn.x)}.dim() == {_RANK}" for turn in self._turns]
         for turn in sorted(self._turns, key=lambda turn: turn.result):
             x, given, wanted = names.of(turn.x), example(turn.x), example(turn.result)
             sizes = as_tuple([f"{x if dim == first.heads else lead}.shape[{dim}]" for dim in axes])

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
+from pytest_kernelpro.structure import aliases
+from pytest_kernelpro.structure.aliases import is_write
 from pytest_kernelpro.structure.codegen import pointwise
 from pytest_kernelpro.structure.codegen.body import Body, StreamingBody
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import launch_parts, product
 from pytest_kernelpro.structure.codegen.long_rows import LoopedBody, SplitBody
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
-from pytest_kernelpro.structure.codegen.region import Config, Region, render
-from pytest_kernelpro.structure.graph import bound, example, is_tensor, operator_of, shape_of
+from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
+from pytest_kernelpro.structure.graph import bound, example, is_tensor, needs_gradient, operator_of, shape_of
 from pytest_kernelpro.structure.python_text import Names
 
 # The most float32 values that one block keeps in its registers.
@@ -22,6 +24,7 @@ RESIDENT = 32768
 _LEAST_LONG_ROWS = 128
 _MOST_CHUNKS = 96
 _LEAST_RUN = 32
+_SHORT = 32
 
 
 def halves_of(node: Node) -> list[Node]:
@@ -33,8 +36,16 @@ def halves_of(node: Node) -> list[Node]:
     return list(found[0]) if len(found[0]) == 2 and len(kinds) == 1 and shape_of(found[0][0])[-1] > 1 else []
 
 
+def _is_a_store(node: Node) -> bool:
+    """`target.copy_(value)`, of floats in one shape, which autograd does not follow."""
+    both = node.all_input_nodes
+    is_copy = is_write(node) and operator_of(node) == "copy_" and len(both) == len(node.args) == 2
+    is_plain = is_copy and all(example(each).dtype in pointwise.FLOATS and not needs_gradient(each) for each in both)
+    return is_plain and shape_of(both[0]) == shape_of(both[1])
+
+
 class Rows(Fused):
-    reserved = (
+    reserved: tuple[str, ...] = (
         *("row", "rows", "column", "width", "half", "inner", "outer", "place", "start", "chunk", "chunks", "device"),
         *("block", "blocks", "partials", "counters", "columns", "warps", "grid", "ticket", "index"),
     )
@@ -57,6 +68,14 @@ class Rows(Fused):
         adjacent = not reduction or reduction.dims[-1] - reduction.dims[0] < len(reduction.dims)
         useful = not reduction or (region._width > 1 and bool(region.configs()))
         return region if adjacent and useful and region.agrees(node, region.frames[node]) else None
+
+    @classmethod
+    def around_a_reduction(cls, node: Node) -> Region | None:
+        return cls.around(node) if reduction_of(node) else None
+
+    @property
+    def saves_a_pass(self) -> bool:
+        return len(self.members) > 1 or bool(self.reduced) or self.operators == ["normalised"]
 
     @property
     def whole(self) -> Frame:
@@ -83,20 +102,66 @@ class Rows(Fused):
         return is_tensor(node) and self.covers(node, frame)
 
     def is_fusible(self, node: Node) -> bool:
-        return super().is_fusible(node) or (not self.reduced and self._joins_whole_rows(node))
+        is_joined = not self.reduced and self._joins_whole_rows(node) and not needs_gradient(node)
+        return super().is_fusible(node) or is_joined or (_is_a_store(node) and self._is_one_pass)
+
+    @property
+    def _is_one_pass(self) -> bool:
+        return not self.reduced or self.may_hold_rows()
+
+    def may_hold_rows(self) -> bool:
+        inner = math.prod(self.sizes[dim] for dim in self._inner_dims)
+        return power_of_two(self._width) * min(_LEAST_RUN, power_of_two(inner)) <= RESIDENT // (1 + (inner > 1))
+
+    def _take(self, node: Node, frame: Frame, may_join: MayJoin) -> bool:
+        members, frames = set(self.members), dict(self.frames)
+        if super()._take(node, frame, may_join) and not self._stores_safely():
+            self.members, self.frames = members, frames
+        return node in self.members
+
+    def _stores_safely(self) -> bool:
+        """Whether a block reads of changed memory only the very elements that it stores, and before it does."""
+        stores = [node for node in self.nodes if is_write(node)]
+        places = [aliases.place_of(store.args[0]) for store in stores]
+        for store in stores:
+            owner = aliases.written_by(store)
+            later = (node for node in self.nodes if node > store and not is_write(node))
+            read = (pair for pair in self.loaded() if aliases.owner_of(pair[0]) is owner)
+            if (
+                store.args[0] in self.members
+                or not self.covers(store, self.frames[store])
+                or any(aliases.touches(node, owner) for node in later)
+                or not all(frame == self.whole and aliases.place_of(node) in places for node, frame in read)
+            ):
+                return False
+        return not stores or (self._is_one_pass and len(set(places)) == len(places))
 
     def _joins_whole_rows(self, node: Node) -> bool:
         return bool(halves_of(node)) and shape_of(node)[-1] == self.sizes[self._rank - 1]
 
     def _frame_after(self, node: Node) -> Frame | None:
-        return None if halves_of(node) else super()._frame_after(node)
+        if halves_of(node):
+            return None
+        frame = super()._frame_after(node)
+        if frame is None and self.is_fusible(node) and self._is_one_pass and self._shares_an_input(node):
+            return self.whole
+        return frame
+
+    def _shares_an_input(self, node: Node) -> bool:
+        """A large one, which one kernel then reads once for both."""
+        large = {each for each, frame in self.loaded() if is_tensor(each) and self.covers(each, frame)}
+        return len(shape_of(node)) == self._rank and not large.isdisjoint(node.all_input_nodes)
 
     def reads(self, node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
+        if is_write(node):
+            return iter([(node.all_input_nodes[1], frame)])
         if halves := halves_of(node):
             return ((half, (*frame[:-1], self._rank)) for half in halves)
         return super().reads(node, frame)
 
     def expression(self, node: Node, value_of: Callable[[Node], str]) -> str:
+        if is_write(node):
+            return value_of(node.all_input_nodes[1])
         if halves := halves_of(node):
             return f"tl.where(column < half, {value_of(halves[0])}, {value_of(halves[1])})"
         return super().expression(node, value_of)
@@ -109,15 +174,18 @@ class Rows(Fused):
         """Runs of dimensions that every tensor lets the kernel walk as one."""
         tensors = [pair for pair in (*self.loaded(), *self.frames.items()) if is_tensor(pair[0])]
 
+        def is_new(node: Node) -> bool:
+            return node in self.members and not is_write(node)
+
         def stride(node: Node, frame: Frame, dim: int) -> int:
             if dim not in self.spanned(node, frame):
                 return 0
-            return 1 if node in self.members else int(example(node).stride(frame.index(dim)))
+            return 1 if is_new(node) else int(example(node).stride(frame.index(dim)))
 
         def continues(left: int, right: int) -> bool:
             for node, frame in tensors:
                 first, second = stride(node, frame, left), stride(node, frame, right)
-                if first != second * (1 if node in self.members else self.sizes[right]):
+                if first != second * (1 if is_new(node) else self.sizes[right]):
                     return False
             return not (self._has_halves and right == self._rank - 1)
 
@@ -132,15 +200,21 @@ class Rows(Fused):
         return sorted(groups, key=lambda dims: -strides.get(dims[0], math.inf))
 
     def configs(self) -> list[Config]:
-        width, inner = self._width, math.prod(self.sizes[dim] for dim in self._inner_dims)
+        reductions = filter(None, map(reduction_of, self.members))
+        holds_rows = any(map(is_write, self.members)) or any(each.needs_whole_rows for each in reductions)
+        return [config for config in self._configs() if not holds_rows or config["form"] in ("tiles", "resident")]
+
+    def _configs(self) -> list[Config]:
+        width = self._width
         rows = math.prod(self.sizes[: self._rank]) // max(width, 1)
         if not self.reduced:
             return [_config("tiles", tile, per_thread) for tile, per_thread in ((4096, 16), (1024, 8), (2048, 8))]
-        if self._inner_dims and power_of_two(width) * min(_LEAST_RUN, power_of_two(inner)) <= RESIDENT // 2:
+        if self._inner_dims and self.may_hold_rows():
             tile = max(4096, _LEAST_RUN * power_of_two(width))
-            return [
-                _config("resident", each, per_thread) for each, per_thread in ((tile, 32), (2 * tile, 32), (tile, 16))
-            ]
+            resident = [_config("resident", *each) for each in ((tile, 32), (2 * tile, 32), (tile, 16))]
+            # Over a short dimension each thread can add up its own values, with no exchange between warps.
+            in_turn = [_config("looped", *each, columns=1) for each in ((2048, 16), (1024, 8))]
+            return [*in_turn, *resident] if width <= _SHORT and not self._reads_twice else resident
         if self._inner_dims:
             return [
                 _config("looped", tile, 16, columns=columns) for tile, columns in ((2048, 16), (4096, 8), (1024, 32))
@@ -151,10 +225,14 @@ class Rows(Fused):
         if width <= RESIDENT:
             resident = [_config("resident", 2048, per_thread) for per_thread in (32, 16)]
             return [*resident, resident[-1] | {"streaming": True}, *looped[: width > 8192]]
-        reads_twice = any(set(self.spanned(node, self.frames[node])) & set(self.reduced) for node in self.outputs)
         tiles = [tile for tile in (4096, 8192, 16384, RESIDENT) if width <= _MOST_CHUNKS * tile][:2]
         split = [_config("split", tile, per_thread) for tile in tiles for per_thread in (32, 64)]
-        return [*split, *looped] if reads_twice else [*looped, *split]
+        return [*split, *looped] if self._reads_twice else [*looped, *split]
+
+    @property
+    def _reads_twice(self) -> bool:
+        """Whether a loop would, since a result is as long as the row."""
+        return any(set(self.spanned(node, self.frames[node])) & set(self.reduced) for node in self.outputs)
 
     def _levels(self) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
         """The dimensions that are not columns: those taken apart into indices, and those that a tile's rows walk."""
@@ -174,10 +252,10 @@ class Rows(Fused):
         levels = [f"index{at}" for at in range(len(outer))] if len(outer) != 1 else ["outer" if inner else "row"]
         mask = "" if inner or form == "split" else "is_row"
         axes += [Axis(level, dims, level, mask) for level, dims in zip(levels, outer, strict=True)]
-        whole_rows = StreamingBody if config.get("streaming") else Body
+        whole_rows = StreamingBody if config.get("streaming") or any(map(is_write, self.members)) else Body
         body = {"looped": LoopedBody, "split": SplitBody}.get(form, whole_rows)(self, axes, names, "width", "in_row")
         body.compute_and_store()
-        sizes, lead = self._sizes_from_operands(body)
+        sizes, lead = self.sizes_from_operands(body)
         parts = launch_parts(body, sizes)
 
         def extent(*groups: tuple[int, ...]) -> str:
@@ -202,7 +280,7 @@ class Rows(Fused):
             longest=longest.get(form),
         )
 
-    def _sizes_from_operands(self, body: Body) -> tuple[dict[int, str], dict[str, int]]:
+    def sizes_from_operands(self, body: Body) -> tuple[dict[int, str], dict[str, int]]:
         """Python for each size, and the ranks of the tensors that it is read from."""
         sizes = {dim: "1" for dim, size in enumerate(self.sizes) if size == 1}
         lead: dict[str, int] = {}

@@ -1,5 +1,6 @@
 """Convolutions and poolings, described alike as a window that slides over planes."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from torch.fx import Node
 
 from pytest_kernelpro.structure.codegen.pointwise import FLOATS
 from pytest_kernelpro.structure.graph import bound, example, is_constant, is_tensor, operator_of, shape_of
+
+# It has to end within the first block of outputs.
+_LONGEST_HISTORY = 64
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,12 @@ class Direction:
     stride: int
     padding: int
     dilation: int
+    # What a transposed convolution adds at the end. For any other, how much more padding the end has than the start.
     output_padding: int = 0
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.padding or self.output_padding)
 
     @property
     def tap_step(self) -> int:
@@ -36,6 +45,7 @@ class Direction:
         if transposed:
             scaled = size if self.stride == 1 else f"{size} * {self.stride}"
             return _plus(scaled, reach + self.output_padding - self.stride)
+        reach -= self.output_padding
         return _plus(size, 1 - reach) if self.stride == 1 else f"({_plus(size, self.stride - reach)}) // {self.stride}"
 
 
@@ -53,6 +63,9 @@ class Sliding:
     bias: Node | None = None
     groups: int = 1
     counts_padding: bool = True
+    # A `pad` or `cat` that would have copied the source, and for a `cat` what comes before the source.
+    extension: Node | None = None
+    history: Node | None = None
 
     @property
     def taps(self) -> int:
@@ -138,4 +151,46 @@ def sliding_of(node: Node) -> Sliding | None:
         return None
     columns = [(each,) * rank if isinstance(each, int) else tuple(each) * (rank // len(each)) for each in geometry]
     directions = tuple(Direction(*row) for row in zip("zyx"[-rank:], *columns, strict=True))
-    return Sliding(name[1], node.args[0], directions, **fields)  # type: ignore[arg-type]
+    sliding = Sliding(name[1], node.args[0], directions, **fields)  # type: ignore[arg-type]
+    is_private = sliding.kind == "conv" and len(sliding.source.users) == 1
+    return (is_private and (_behind_padding(sliding) or _behind_history(sliding))) or sliding
+
+
+def padding_of(node: Node) -> Any:
+    """The amounts that a `pad` with zeros adds, from the last dimension on."""
+
+    def of_zeros(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+        return pad if mode == "constant" and value in (None, 0) and isinstance(pad, tuple | list) else None
+
+    return bound(node, of_zeros) if operator_of(node) == "pad" else None
+
+
+def _behind_padding(sliding: Sliding) -> Sliding | None:
+    amounts = [example(amount) for amount in padding_of(sliding.source) or ()]
+    if not amounts or min(amounts) < 0 or len(amounts) > 2 * len(sliding.directions):
+        return None
+    amounts += [0] * (2 * len(sliding.directions) - len(amounts))
+    directions = (
+        dataclasses.replace(direction, padding=direction.padding + start, output_padding=end - start)
+        for direction, start, end in zip(sliding.directions, amounts[-2::-2], amounts[::-2], strict=True)
+    )
+    source = sliding.source.all_input_nodes[0]
+    return dataclasses.replace(sliding, source=source, directions=tuple(directions), extension=sliding.source)
+
+
+def _behind_history(sliding: Sliding) -> Sliding | None:
+    """A causal convolution of each channel, which starts from the last few values of an earlier call."""
+    joined, (along, *others) = sliding.source, sliding.directions
+    found = bound(joined, lambda tensors, dim=0: (tensors, dim)) if operator_of(joined) == "cat" else None
+    if not found or found[1] not in (2, -1) or others or along.padding or not sliding.is_per_channel:
+        return None
+    if (
+        not isinstance(found[0], tuple | list)
+        or [example(part).dtype for part in found[0]] != [example(joined).dtype] * 2
+    ):
+        return None
+    history, source = found[0]
+    if len(shape_of(history)) != 3 or not 0 < (length := shape_of(history)[2]) <= _LONGEST_HISTORY:
+        return None
+    directions = (dataclasses.replace(along, padding=length, output_padding=-length),)
+    return dataclasses.replace(sliding, source=source, directions=directions, extension=joined, history=history)

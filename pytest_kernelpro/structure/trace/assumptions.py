@@ -19,6 +19,7 @@ from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, De
 from pytest_kernelpro.structure.graph import is_literal as is_literal
 from pytest_kernelpro.structure.python_text import equality
 from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
+from pytest_kernelpro.structure.trace.watched import Watched
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # Their methods only find a module's children and tensors.
@@ -66,8 +67,13 @@ class Assumptions:
             raise Untraceable("it is a closure")
 
     def require(self, name: str, value: Any) -> None:
-        condition = equality(name, value)
+        self._require(equality(name, value))
+
+    def _require(self, condition: str) -> None:
         self.conditions += [condition] if condition not in self.conditions else []
+
+    def watched(self, name: str, value: Any) -> Watched:
+        return Watched(name, value, self._require)
 
     def add_root(self, name: str, root: nn.Module) -> None:
         for path, module in root.named_modules(remove_duplicate=False):
@@ -129,7 +135,7 @@ class Assumptions:
         elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
             self._read_of(module)[name] = Defined(origin(value, self._globals))
         else:
-            raise Untraceable(f"it reads {self._expression(module, name)}, a {type(value).__name__}")
+            return self.watched(self._expression(module, name), value)
         return value
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -146,7 +152,8 @@ class Assumptions:
                 n: summary(t) for n, t in (*module.named_parameters(recurse=False), *module.named_buffers("", False))
             }
         )
-        read |= {OPAQUE: True, "training": module.training, **held}
+        needs = self._tracer.evaluate(lambda: [each.requires_grad for each in module.parameters()])
+        read |= {OPAQUE: needs, "training": module.training, **held}
         return self._tracer.call_module(self._expression(module), module, read, args, kwargs)
 
     def _on_frame(self, frame: FrameType, event: str, _: Any) -> None:
@@ -187,5 +194,6 @@ class Assumptions:
             stack.callback(sys.setprofile, sys.getprofile())
             sys.setprofile(self._on_frame)
             yield
+        self.global_names.check_tables()
         if self.global_names.problem:
             raise Untraceable(self.global_names.problem)

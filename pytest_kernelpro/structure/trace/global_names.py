@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.structure.graph import Defined, is_literal
+from pytest_kernelpro.structure.python_text import literal
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), "<")
+_MOST_ENTRIES = 32
 
 
 def origin(value: Any, names: Mapping[str, Any]) -> str:
@@ -40,6 +42,14 @@ def _belongs_to_a_library(value: Any) -> bool:
     return inspect.ismodule(module) and _is_library(getattr(module, "__file__", None) or "<built in>")
 
 
+def _is_a_registry(value: Any) -> bool:
+    """A short table of constants or functions. An empty one may be a cache that is yet to be filled."""
+    is_short = isinstance(value, Mapping) and 0 < len(value) <= _MOST_ENTRIES
+    return is_short and all(
+        is_literal(key) and (is_literal(item) or inspect.isroutine(item)) for key, item in value.items()
+    )
+
+
 def _chains(code: CodeType) -> Iterator[list[str]]:
     """Each global that the code names, with the attributes that it takes of it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
@@ -57,6 +67,13 @@ class GlobalNames:
         # The code of the methods that are checked on their layers.
         self.methods: set[CodeType] = set()
         self.problem = ""
+        # Each table that was read, with what it held.
+        self._tables: dict[str, tuple[Mapping[Any, Any], dict[Any, Any]]] = {}
+
+    def check_tables(self) -> None:
+        for path, (table, before) in self._tables.items():
+            if dict(table) != before:
+                self.problem = f"it changes the global variable {path}"
 
     def entered(self, frame: FrameType) -> None:
         code, names = frame.f_code, frame.f_globals
@@ -78,6 +95,11 @@ class GlobalNames:
             path, value = f"{path}.{attributes[0]}", getattr(value, attributes.pop(0))
         if is_literal(value) or callable(value):
             self._expect(names, path, value)
+        elif _is_a_registry(value):
+            self._tables.setdefault(path, (value, dict(value)))
+            self._expect(names, f"{path}.__len__()", len(value))
+            for key in value:
+                self._expect(names, f"{path}[{literal(key)}]", value[key])
         else:
             self.problem = f"it reads the global variable {path}"
 

@@ -8,9 +8,12 @@ says which attributes it read, which a patch must check before it takes the fast
 import functools
 import inspect
 import logging
+import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import Graph, Node
@@ -19,9 +22,24 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_kernelpro.capture.call import CallOutline, TensorOutline
 from pytest_kernelpro.capture.tensors import leaves
-from pytest_kernelpro.structure.graph import Traced, Untraceable, example, expect, has_effect, is_literal, memory_order
-from pytest_kernelpro.structure.python_text import INFIX, PREFIX
-from pytest_kernelpro.structure.trace.assumptions import Assumptions, summary
+from pytest_kernelpro.structure import aliases
+from pytest_kernelpro.structure.graph import (
+    Traced,
+    Untraceable,
+    example,
+    expect,
+    has_effect,
+    is_literal,
+    is_tensor,
+    memory_order,
+    needs_gradient,
+    shape_of,
+)
+from pytest_kernelpro.structure.python_text import INFIX
+from pytest_kernelpro.structure.trace.arguments import Arguments
+from pytest_kernelpro.structure.trace.assumptions import Assumptions
+from pytest_kernelpro.structure.trace.symbols import Symbol as Symbol
+from pytest_kernelpro.structure.trace.symbols import decided, math_on_symbols, pinned, symbol_for
 from pytest_kernelpro.wording import exception_line
 
 _log = logging.getLogger(__name__)
@@ -35,103 +53,13 @@ _CHANNELS_LAST = {
 # Numbers that decide which kernel fits. They are guarded, where others are passed to the kernel.
 _DECISIVE_KEYWORDS = ("p", "ord", "exponent", "correction", "label_smoothing", "dropout_p")
 _DECISIVE_PLACES = {"pow": 1, "norm": 1, "linalg_vector_norm": 1, "tensor": 0}
+_CASTS = ("float", "half", "bfloat16", "double", "long", "int", "to")
+# They have no twin that returns its result.
+_ONLY_IN_PLACE = ("copy_", "fill_", "zero_")
 
 
-class Symbol:
-    """Stands for a tensor, a size or a tuple of them while the function runs."""
-
-    def __init__(self, node: Node, tracer: "Tracer") -> None:
-        self.node, self.tracer = node, tracer
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise Untraceable("it switches function modes off")  # otherwise the tracer's mode is asked first
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        value = self.tracer.evaluate(lambda: getattr(example(self.node), name))
-        if name == "dtype":  # it follows from the types of the arguments and the parameters, which are guarded
-            return value
-        if name in ("ndim", "dim") and self.node.op in ("placeholder", "get_attr"):
-            return value
-        if callable(value):
-            return lambda *args, **kwargs: self.tracer.record(name, (self, *args), kwargs)
-        attribute = self.tracer.record(getattr, (self, name), {})
-        # An example lies on the meta device, which would send `if x.is_cuda` the other way.
-        if name in ("is_cuda", "is_cpu", "is_meta"):
-            attribute.node.meta["example"] = name == f"is_{self.tracer.device_type}"
-        elif name == "type" and isinstance(example(self.node), torch.device):
-            attribute.node.meta["example"] = self.tracer.device_type
-        return attribute
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.tracer.record(operator.getitem, (self, index), {})
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise Untraceable("it assigns into a tensor")
-
-    def __len__(self) -> int:
-        return int(self.tracer.record(len, (self,), {}))
-
-    def __iter__(self) -> Iterator[Any]:
-        is_rank = isinstance(example(self.node), torch.Size)
-        return iter([self[index] for index in range(len(example(self.node)) if is_rank else len(self))])
-
-    def __bool__(self) -> bool:
-        return bool(self._settled())
-
-    def __index__(self) -> int:
-        return operator.index(self._settled())
-
-    def __float__(self) -> float:
-        return float(self._settled())
-
-    def __int__(self) -> int:
-        return int(self._settled())
-
-    def _settled(self) -> Any:
-        value = example(self.node)
-        if not is_literal(value):
-            raise Untraceable("its Python code depends on the values in a tensor")
-        self.tracer.expect(self.node, value)
-        return value
-
-    __hash__ = object.__hash__
-
-
-class _Float(Symbol):
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """So that `isinstance(eps, float)` goes the way that it went in the real call."""
-        return float
-
-
-def _decided(value: Any) -> Any:
-    return value._settled() if type(value) is _Float else value
-
-
-def _define_operators() -> None:
-    def method(function: Any, *, swapped: bool = False, in_place: bool = False) -> Callable[..., Any]:
-        def apply(self: Symbol, *other: Any) -> Any:
-            changes = in_place and isinstance(example(self.node), torch.Tensor)
-            return self.tracer.record(function, (*other, self) if swapped else (self, *other), {}, in_place=changes)
-
-        return apply
-
-    for function in (*INFIX, *PREFIX, operator.abs):
-        name = function.__name__.rstrip("_")
-        setattr(Symbol, f"__{name}__", method(function))
-        if hasattr(operator, f"i{name}"):
-            setattr(Symbol, f"__r{name}__", method(function, swapped=True))
-            setattr(Symbol, f"__i{name}__", method(function, in_place=True))
-
-
-_define_operators()
-
-
-def _on_meta(outline: TensorOutline) -> torch.Tensor:
-    return torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
+class _RunsWithoutAutograd(Untraceable):
+    """It changes a leaf that needs a gradient, so a decorator must have switched autograd off."""
 
 
 def _laid_out(name: str, args: Any, result: Any) -> Any:
@@ -150,18 +78,32 @@ def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
 
 
-def _memory(value: Any) -> set[int]:
-    tensors = (leaf for leaf in leaves(value, "").values() if isinstance(leaf, torch.Tensor))
-    return {id(tensor.untyped_storage()) for tensor in tensors}
+def _selected(target: Any, args: Any) -> Any:
+    """The arguments, with a mask replaced by indices that select everything. The meta device cannot count a mask."""
+    mask = args[1] if target in (operator.getitem, operator.setitem) else None
+    if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
+        return args
+    return (args[0], (torch.zeros(mask.numel(), dtype=torch.int64),) * mask.dim(), *args[2:])
+
+
+def _is_number_arithmetic(target: Any, args: Any) -> bool:
+    """Whether it is Python's own, and gives a float or a truth value."""
+    values = [example(each.node) if isinstance(each, Symbol) else each for each in args]
+    is_plain = target in INFIX and all(type(value) in (int, float) for value in values)
+    return is_plain and type(target(*values)) in (float, bool)
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
+    """If it `trains`, examples need gradients wherever the real tensors do."""
+
+    def __init__(self, *, trains: bool = False) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph, self.trains = Graph(), trains
         self.is_evaluating = False
         self.device_type = "cpu"
         self._attributes: dict[str, Symbol] = {}
+        # The caller's tensors that have a new value, which is written once at the end, and whether autograd saw it.
+        self._changed: dict[Node, tuple[Symbol, bool]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **kwargs or {}) if self.is_evaluating else self.record(function, args, kwargs or {})
@@ -170,7 +112,11 @@ class Tracer(TorchFunctionMode):
         if len(self.graph.nodes) > MAX_NODES:
             raise Untraceable(f"it runs more than {MAX_NODES} operations")
         node.meta["example"] = value
-        return (_Float if isinstance(value, float) else Symbol)(node, self)
+        return symbol_for(node, self)
+
+    def _on_meta(self, outline: TensorOutline) -> torch.Tensor:
+        tensor = torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
+        return tensor.requires_grad_(self.trains and outline.requires_grad)
 
     def is_symbol(self, value: Any) -> bool:
         return isinstance(value, Symbol)
@@ -178,12 +124,16 @@ class Tracer(TorchFunctionMode):
     def argument(self, name: str, value: TensorOutline | float) -> Symbol:
         if isinstance(value, TensorOutline) and value.device != "cpu":
             self.device_type = value.device
-        return self.symbol(self.graph.placeholder(name), value if isinstance(value, float) else _on_meta(value))
+        return self.symbol(
+            self.graph.placeholder(name), self._on_meta(value) if isinstance(value, TensorOutline) else value
+        )
 
     def attribute(self, path: str, tensor: torch.Tensor | float) -> Symbol:
         if path not in self._attributes:
             node = self.graph.create_node("get_attr", path, name=path.rpartition(".")[2])
-            value = tensor if isinstance(tensor, float) else self.evaluate(lambda: _on_meta(TensorOutline.of(tensor)))
+            value = (
+                tensor if isinstance(tensor, float) else self.evaluate(lambda: self._on_meta(TensorOutline.of(tensor)))
+            )
             self._attributes[path] = self.symbol(node, value)
         return self._attributes[path]
 
@@ -197,8 +147,13 @@ class Tracer(TorchFunctionMode):
     def expect(self, node: Node, value: Any) -> None:
         if any(user.target is expect for user in node.users):
             return
+        if node.op == "placeholder" and type(value) is int:
+            node.meta["is_pinned"] = True
+            return
         if any(map(has_effect, self.graph.nodes)):
-            raise Untraceable("it branches on a size after it has changed a module's state or drawn random numbers")
+            raise Untraceable(
+                "it branches on a size after it has changed an argument or a module's state, or drawn random numbers"
+            )
         self.symbol(self.graph.call_function(expect, (node, value)), None)
 
     def nodes_in(self, value: Any) -> Any:
@@ -213,56 +168,118 @@ class Tracer(TorchFunctionMode):
 
     def record(self, target: Any, args: Any, kwargs: dict[str, Any], *, in_place: bool = False) -> Any:
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
+        if torch.is_grad_enabled():  # a parameter that was changed under no_grad is a leaf again
+            for given in [given for given, (_, is_tracked) in self._changed.items() if not is_tracked]:
+                self._write_back(given)
         kwargs = dict(kwargs)
         in_place |= bool(kwargs.pop("inplace", False))
         if name in _IDENTITY_WHEN_OFF and (kwargs.get("training") is False or kwargs.get("p") == 0):
             return args[0]
-        args = [_decided(value) if at == _DECISIVE_PLACES.get(name) else value for at, value in enumerate(args)]
-        kwargs = {key: _decided(value) if key in _DECISIVE_KEYWORDS else value for key, value in kwargs.items()}
-        if name.endswith("_") and not name.startswith("_") and target not in INFIX:
-            target, in_place = name[:-1], True
+        args = [decided(value) if at == _DECISIVE_PLACES.get(name) else value for at, value in enumerate(args)]
+        kwargs = {key: decided(value) if key in _DECISIVE_KEYWORDS else value for key, value in kwargs.items()}
+        if not _is_number_arithmetic(target, args):
+            args, kwargs = map_aggregate((args, kwargs), pinned)
         if kwargs.get("out") is not None or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
             raise Untraceable("it uses out= or autocast")
-        changed = args[0] if in_place else None
+        if name in _ONLY_IN_PLACE:
+            return self._write(name, args, kwargs)
+        if name.endswith("_") and not name.startswith("_") and target not in INFIX:
+            target, in_place = name[:-1], True
+        result = self._add(target, args, kwargs)
+        if in_place:
+            return self._change(args[0], result)
+        is_cast = name in _CASTS and all(isinstance(each, torch.dtype) for each in (*args[1:], *kwargs.values()))
+        if is_cast and example(result.node) is example(args[0].node):  # types are guarded, so it never does anything
+            self.graph.erase_node(result.node)
+            return args[0]
+        return result
+
+    def _add(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = target if isinstance(target, str) else getattr(target, "__name__", "")
         args, kwargs = self.nodes_in((tuple(args), kwargs))
+        if self.trains and not torch.is_grad_enabled() and target is not getattr:
+            args, kwargs = torch.fx.node.map_arg((args, kwargs), self._detached)
         value = self._example(target, args, kwargs)
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.graph.create_node(kind, target, args, dict(kwargs))
-        if not node.all_input_nodes and not self.evaluate(lambda: _memory(value)):
+        if not node.all_input_nodes and not any(map(torch.is_tensor, leaves(value, "").values())):
             self.graph.erase_node(node)
             return value
         node.meta["effect"] = any(word in name for word in _RANDOM) or bool(kwargs.get("dropout_p"))
-        result = self.symbol(node, value)
-        if changed is None:
-            return result
-        self.evaluate(lambda: self._check_is_its_own(changed.node, value))
-        changed.node = node
-        return changed
+        return self.symbol(node, value)
+
+    def _detached(self, node: Node) -> Node:
+        """So that the graph needs no `no_grad` of its own."""
+        if not self.evaluate(lambda: needs_gradient(node)):
+            return node
+        detached = self.graph.call_method("detach", (node,))
+        detached.meta |= {"example": self.evaluate(lambda: example(node).detach()), "is_unseen": True}
+        return detached
 
     def _example(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_aggregate((args, kwargs), example)
         kwargs = {**kwargs, "device": "meta"} if kwargs.get("device") is not None else kwargs
         function = functools.partial(_call_method, target) if isinstance(target, str) else target
+        name = getattr(target, "__name__", "")
         with torch.device("meta"):  # for factories, whatever the default device is
-            return self.evaluate(lambda: _laid_out(getattr(target, "__name__", ""), args, function(*args, **kwargs)))
+            return self.evaluate(lambda: _laid_out(name, args, function(*_selected(target, args), **kwargs)))
 
-    def _check_is_its_own(self, changed: Node, value: torch.Tensor) -> None:
-        """An operation in place equals one that is not, if nothing else shares the memory."""
-        before = example(changed)
-        shared = any(_memory(before) & _memory(example(other)) for other in self.graph.nodes if other is not changed)
-        if (
-            shared
-            or changed.op in ("placeholder", "get_attr")
-            or (before.dtype, before.shape) != (value.dtype, value.shape)
-        ):
-            raise Untraceable("it changes an argument, a buffer or a view in place")
+    def _change(self, tensor: Symbol, value: Symbol) -> Symbol:
+        """Where nothing else shares its memory, the name simply stands for the new value from here on."""
+        old, is_tracked = tensor.node, torch.is_grad_enabled()
+        if self.evaluate(lambda: shape_of(old) != shape_of(value.node)):
+            raise Untraceable("it changes the shape of a tensor in place")
+        if is_tracked and self.evaluate(lambda: needs_gradient(old) and example(old).is_leaf):
+            raise _RunsWithoutAutograd("it changes a tensor that needs a gradient in place")
+        is_given, is_shared = self.evaluate(lambda: (aliases.is_given(old), aliases.is_shared(old)))
+        if is_shared or (not is_tracked and not is_given and self.evaluate(lambda: needs_gradient(old))):
+            self._write("copy_", (tensor, value), {})
+            return tensor
+        if is_given:
+            self._changed[old] = tensor, is_tracked
+        tensor.node = self.record("to", (value, tensor.dtype), {}).node
+        return tensor
+
+    def _write(self, target: Any, args: Any, kwargs: Any) -> Any:
+        node = self._add(target, args, kwargs).node
+        node.meta |= {"writes": True, "effect": self.evaluate(lambda: aliases.is_given(node.args[0]))}
+        return args[0]
+
+    def assign(self, tensor: Symbol, index: Any, value: Any) -> None:
+        index = map_aggregate(index, pinned)
+        if not self.evaluate(lambda: aliases.is_plain_index(self.nodes_in(index))):
+            self._write(operator.setitem, (tensor, index, pinned(value)), {})
+            return
+        view = tensor[index]
+        if not isinstance(value, Symbol) or not is_tensor(value.node):
+            view.fill_(value)
+        elif self.evaluate(lambda: aliases.place_of(view.node) != aliases.place_of(value.node)):  # as after `+=`
+            view.copy_(value)
+
+    def _write_back(self, given: Node) -> None:
+        tensor, is_tracked = self._changed.pop(given)
+        value, tensor.node = Symbol(tensor.node, self), given
+        if self.evaluate(lambda: aliases.is_shared(value.node)):
+            raise Untraceable("it takes a view of an argument after it has changed it")
+        with torch.set_grad_enabled(is_tracked):
+            self._write("copy_", (tensor, value), {})
+
+    def finish(self, result: Any) -> None:
+        for given in list(self._changed):
+            self._write_back(given)
+        if result is None and not any(map(aliases.is_write, self.graph.nodes)):
+            raise Untraceable("it returns nothing")
+        self.graph.output(self.nodes_in(result)).meta["example"] = None
 
     def call_module(self, path: str, module: torch.nn.Module, read: dict[str, Any], args: Any, kwargs: Any) -> Symbol:
         """A layer that is called as it is. A rewrite that looks inside it adds what it assumes to `read`."""
-        args, kwargs = self.nodes_in((tuple(args), dict(kwargs)))
+        if self.trains and not torch.is_grad_enabled():
+            raise Untraceable(f"it calls {path} under no_grad in a call that needs gradients")
+        args, kwargs = self.nodes_in(map_aggregate((tuple(args), dict(kwargs)), pinned))
 
         def run() -> Any:
-            state = {name: t.detach().to("meta") for name, t in (*module.named_parameters(), *module.named_buffers())}
+            held = (*module.named_parameters(), *module.named_buffers())
+            state = {name: self._on_meta(TensorOutline.of(tensor)) for name, tensor in held}
             meta_args, meta_kwargs = map_aggregate((args, kwargs), example)
             return torch.func.functional_call(module, state, meta_args, dict(meta_kwargs))
 
@@ -274,12 +291,34 @@ class Tracer(TorchFunctionMode):
 def trace(call: CallOutline) -> Traced:
     """Raises Untraceable, with the cause."""
     try:
-        return _trace(call, pins_floats=False)
-    except Untraceable:  # not all that Python can do with a float can be done with a symbol
-        return _trace(call, pins_floats=True)
+        return _trace_either_way(call, trains=call.needs_gradients)
+    except _RunsWithoutAutograd:
+        return _trace_either_way(call, trains=False)
 
 
-def _trace(call: CallOutline, *, pins_floats: bool) -> Traced:
+def _trace_either_way(call: CallOutline, *, trains: bool) -> Traced:
+    try:
+        return _trace(call, trains=trains, pins_floats=False)
+    except Untraceable:  # not all that Python can do with a number can be done with a symbol
+        return _trace(call, trains=trains, pins_floats=True)
+
+
+@contextmanager
+def _python_on_symbols(names: dict[str, Any], *, trains: bool) -> Iterator[None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise Untraceable("it has a backward pass of its own, or recomputes its activations")
+
+    with ExitStack() as stack:
+        if names.get("math") is math:
+            names["math"] = math_on_symbols()
+            stack.callback(names.update, math=math)
+        if trains:
+            stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", refuse))
+            stack.enter_context(mock.patch.object(torch.autograd.graph.saved_tensors_hooks, "__enter__", refuse))
+        yield
+
+
+def _trace(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
     function: Any = call.function
     function = function.forward if isinstance(function, torch.nn.Module) else function
     owner = (function.__self__,) if inspect.ismethod(function) else ()
@@ -288,36 +327,23 @@ def _trace(call: CallOutline, *, pins_floats: bool) -> Traced:
         raise Untraceable("it is not a function, a method or a module")
     given = inspect.signature(function).bind(*owner, *call.args, **call.kwargs)
     given.apply_defaults()
-    tracer = Tracer()
+    tracer = Tracer(trains=trains)
     assumptions = Assumptions(tracer, function, pins_floats=pins_floats)
-    traced = Traced(tracer.graph, list(given.arguments), assumptions.conditions, assumptions.settings)
+    traced = Traced(tracer.graph, list(given.arguments), assumptions.conditions, assumptions.settings, trains=trains)
     traced.globals = assumptions.global_names.expected
-    for name, value in given.arguments.items():
-        given.arguments[name] = _stand_in(name, value, traced, tracer, assumptions)
+    arguments = Arguments(traced, tracer.argument, assumptions, pins_whole_numbers=pins_floats)
+    given.arguments = {name: arguments.stand_in(name, value) for name, value in given.arguments.items()}
     try:
-        with torch.no_grad(), tracer, assumptions.watching():
-            result = function(*given.args, **given.kwargs)
+        with torch.set_grad_enabled(trains):
+            with _python_on_symbols(function.__globals__, trains=trains), tracer, assumptions.watching():
+                result = function(*given.args, **given.kwargs)
+            tracer.finish(result)
     except Untraceable:
         raise
     except Exception as error:
         _log.debug("tracing failed", exc_info=True)
         raise Untraceable(f"on symbols it raised {exception_line(error, 160)}") from None
-    if result is None:
-        raise Untraceable("it returns nothing")
-    tracer.graph.output(tracer.nodes_in(result)).meta["example"] = None
+    arguments.finish()
     for node in tracer.graph.nodes:
         node.meta["tf32"] = call.tf32
     return traced
-
-
-def _stand_in(name: str, value: Any, traced: Traced, tracer: Tracer, assumptions: Assumptions) -> Any:
-    if isinstance(value, TensorOutline | float):
-        traced.arguments[name] = summary(value)
-        return tracer.argument(name, value)
-    if isinstance(value, torch.nn.Module):
-        assumptions.add_root(name, value)
-    elif is_literal(value):
-        assumptions.require(name, value)
-    else:
-        raise Untraceable(f"its argument {name} is a {type(value).__name__}")
-    return value

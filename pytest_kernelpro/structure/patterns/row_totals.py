@@ -1,0 +1,104 @@
+"""Rows of a backward pass, whose kernel also adds up a weight's gradient over all the rows."""
+
+import math
+
+from torch.fx import Node
+
+from pytest_kernelpro.structure.codegen.body import Body
+from pytest_kernelpro.structure.codegen.fused import Axis, Frame
+from pytest_kernelpro.structure.codegen.launcher import as_tuple, launch_parts, product
+from pytest_kernelpro.structure.codegen.reductions import reduction_of
+from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
+from pytest_kernelpro.structure.graph import operator_of, shape_of
+from pytest_kernelpro.structure.patterns.rows import Rows
+from pytest_kernelpro.structure.python_text import Names
+
+# A block keeps each total in its registers, beside the row.
+_WIDEST = 16384
+
+
+def _summed_rows(node: Node) -> tuple[int, ...]:
+    """The dimensions of a sum over the first few, and not over all."""
+    found = reduction_of(node) if operator_of(node) == "sum" else None
+    is_leading = found and found.dims[-1] == len(found.dims) - 1 < len(shape_of(found.source)) - 1
+    return found.dims if found and is_leading else ()
+
+
+class RowsWithTotals(Rows):
+    reserved = (*Rows.reserved, "first")
+
+    def __init__(self, anchor: Node) -> None:
+        self._totals: list[Node] = []
+        super().__init__(anchor)
+
+    @classmethod
+    def around(cls, node: Node) -> Region | None:
+        return None if _summed_rows(node) else super().around(node)
+
+    def runs(self) -> list[tuple[int, ...]]:
+        return [*super().runs(), *map(_summed_rows, self._totals[:1])]
+
+    @property
+    def stored(self) -> list[Node]:
+        return [node for node in self.outputs if node not in self._totals]
+
+    def _frame_after(self, node: Node) -> Frame | None:
+        """A total is complete only once all blocks have ended."""
+        return None if set(self._totals) & set(node.all_input_nodes) else super()._frame_after(node)
+
+    def grow(self, may_join: MayJoin) -> None:
+        super().grow(may_join)
+        for node in list(self.nodes[0].graph.nodes):
+            if node not in self.members and _summed_rows(node) and may_join({*self.members, node}):
+                self._take_total(node)
+
+    def _take_total(self, node: Node) -> None:
+        source, rest = node.all_input_nodes[0], self.whole[len(_summed_rows(node)) :]
+        known = dict(self.wanted()) | self.frames
+        is_whole = source in known and self.covers(source, known[source])
+        if not is_whole or self.reduced not in ((), rest) or math.prod(self.sizes[dim] for dim in rest) > _WIDEST:
+            return
+        reduced, self.reduced = self.reduced, rest
+        self._totals.append(node)
+        if all(self.fits(each, frame) for each, frame in known.items()) and not self._has_halves:
+            self.join(node, self.whole[-len(shape_of(node)) :])
+        else:
+            self._totals.pop()
+            self.reduced = reduced
+
+    def configs(self) -> list[Config]:
+        if not self._totals:
+            return super().configs()
+        settings = ((16, 3, 2), (16, 1, 4), (32, 2, 3), (8, 3, 2))
+        return [dict(zip(("per_thread", "stages", "per_multiprocessor"), each, strict=True)) for each in settings]
+
+    def own_source(self, name: str, config: Config, names: Names) -> str:
+        if not self._totals:
+            return super().own_source(name, config, names)
+        common, outer = self.common(name, names), _summed_rows(self._totals[0])
+        axes = [Axis("column", self.reduced, "column", "in_row"), Axis("row", outer, "row", "is_row")]
+        body = Body(self, axes, names, "width", "in_row")
+        totals = {node: names.fresh("running") for node in self._totals}
+        for node, total in totals.items():
+            body.given(node, total)
+        body.compute_and_store()
+        for node, total in totals.items():
+            body.write(f"{total} += tl.where(is_row, {body.value(node.all_input_nodes[0], self.whole)}, 0.0)")
+        sizes, lead = self.sizes_from_operands(body)
+        parts = launch_parts(body, sizes)
+        parts["guards"] = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"]]
+        for at, node in enumerate(totals):
+            shape = [sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]]
+            parts["result_of"][node] = f"partials[{at}].view({as_tuple(shape)})"
+        return render(
+            "row_totals",
+            **common,
+            **parts | {"results": ", ".join(parts["result_of"][node] for node in self.results)},
+            **config,
+            body=body.take_lines(),
+            totals=list(totals.values()),
+            lead=next(iter(lead)),
+            rows=product([sizes[dim] for dim in outer]),
+            width=product([sizes[dim] for dim in self.reduced]),
+            widest=_WIDEST,
+        )
