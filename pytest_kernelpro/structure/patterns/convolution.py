@@ -84,6 +84,8 @@ class _SlidingKernel(Fused):
         parts["guards"] += [f"{sizes[dim]} == 1" for dim, size in enumerate(self.sizes) if size == 1]
         if sliding.extension and not is_constant(amounts := padding_of(sliding.extension)):
             parts["guards"].append(f"{literal(tuple(amounts), names)} == {tuple(map(example, amounts))}")
+        if sliding.given_groups and not sliding.is_per_channel:
+            parts["guards"].append(f"{names.of(sliding.given_groups)} == {sliding.groups}")
         if sliding.history:
             shape = f"(samples, channels, {sliding.directions[0].padding})"
             parts["guards"].append(f"{names.of(sliding.history)}.shape == {shape}")
@@ -220,7 +222,7 @@ class ChannelWindow(_SlidingKernel):
             body=body.take_lines(),
             x=names.of(self._whole_inputs()[0]),
             kind=self.sliding.kind,
-            groups=self.sliding.groups,
+            groups=literal(self.sliding.given_groups or self.sliding.groups, names),
             counts_padding=self.sliding.counts_padding,
         )
 

@@ -66,6 +66,8 @@ class Sliding:
     # A `pad` or `cat` that would have copied the source, and for a `cat` what comes before the source.
     extension: Node | None = None
     history: Node | None = None
+    # Where the number of groups is known only at run time, as a weight's length.
+    given_groups: Node | None = None
 
     @property
     def taps(self) -> int:
@@ -147,8 +149,10 @@ def sliding_of(node: Node) -> Sliding | None:
     # In three dimensions, whether a convolution keeps its channels last depends on the library that PyTorch picks.
     if rank == 3 and "weight" in fields and not example(node).is_contiguous():
         return None
-    if not is_constant(geometry, fields.get("groups")) or any(isinstance(each, str) for each in geometry):
+    if not is_constant(geometry) or any(isinstance(each, str) for each in geometry):
         return None
+    if isinstance(groups := fields.get("groups"), Node):
+        fields |= {"groups": example(groups), "given_groups": groups}
     columns = [(each,) * rank if isinstance(each, int) else tuple(each) * (rank // len(each)) for each in geometry]
     directions = tuple(Direction(*row) for row in zip("zyx"[-rank:], *columns, strict=True))
     sliding = Sliding(name[1], node.args[0], directions, **fields)  # type: ignore[arg-type]
