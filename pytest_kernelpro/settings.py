@@ -140,6 +140,18 @@ class Settings:
         Flag("log every step, child process and caught exception", "FILE", implies_kernelpro=False),
     ] = None
     all: Annotated[bool, _file(read.flag), Flag("watch every test as if it had the marker")] = False
+    reply_tokens: Annotated[int | None, _file(read.count)] = None
+
+    @property
+    def model_id(self) -> str:
+        """Bedrock takes an inference profile. An id that is already in one of its forms is left as it is."""
+        is_plain = self.provider == "bedrock" and self.model.startswith("claude-")
+        return f"global.anthropic.{self.model}" if is_plain else self.model
+
+    @property
+    def where_sources_go(self) -> str:
+        keeps = "which requires" if Settings.model in self.model else "which may require"
+        return f"{self.model_id} ({self.provider}), {keeps} 30-day data retention"
 
     @property
     def uses_claude(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,7 +17,7 @@ from pytest_kernelpro.settings import Settings
 KEY = "test-key-for-the-loopback-server"
 
 
-def events(text="hello", stop_reason="end_turn", tool=None):
+def events(text="hello", stop_reason="end_turn", tool=None, **ending):
     message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": []}
     block = {"type": "tool_use", "id": "call", "name": tool[0], "input": {}} if tool else {"type": "text", "text": ""}
     delta = (
@@ -29,7 +30,7 @@ def events(text="hello", stop_reason="end_turn", tool=None):
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": 20}},
+        {"type": "message_delta", "delta": {"stop_reason": stop_reason, **ending}, "usage": {"output_tokens": 20}},
         {"type": "message_stop"},
     ]
 
@@ -43,8 +44,10 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append((self.path, json.loads(self.rfile.read(int(self.headers["content-length"])))))
         answer = server.answers.pop(0) if len(server.answers) > 1 else server.answers[0]
-        status, body, wait = answer if isinstance(answer, tuple) else (200, None, 0)
+        status, body, wait, *headers = answer if isinstance(answer, tuple) else (200, None, 0)
         self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
         self.send_header("content-type", "text/event-stream" if body is None else "application/json")
         self.send_header("retry-after", str(wait))
         self.end_headers()
@@ -108,6 +111,13 @@ def test_a_request_streams_caches_and_is_booked(server):
             False,
             1,
         ),
+        ((408, error("timeout_error"), 0.01), "failed with 408", True, 3),
+        ((409, error("conflict_error"), 86400, ("retry-after-ms", "10")), "failed with 409", True, 3),
+        ((400, error("api_error"), 0.01, ("x-should-retry", "true")), "failed with 400", True, 3),
+        ((429, error("rate_limit_error"), 0, ("x-should-retry", "false")), "says not to try again", False, 1),
+        ((400, error("invalid_request_error", "max_tokens: 64000 > 8192"), 0), "setting reply_tokens", False, 1),
+        ((400, error("invalid_request_error", "needs data retention enabled"), 0), "requires 30-day", False, 1),
+        ((403, error("permission_error", "turn on data sharing"), 0), "requires 30-day", False, 1),
         ((404, error("not_found_error"), 0), "was not found", False, 1),
         ((200, {"hello": 1}, 0), "not a stream", True, 1),
     ],
@@ -126,22 +136,47 @@ def test_a_passing_failure_is_retried(server):
     assert ask()[0] == "hello"
 
 
+def test_a_refusal_says_why(server):
+    server.answers = [events(stop_reason="refusal", stop_details={"type": "refusal", "category": "frontier_llm"})]
+    with pytest.raises(UnusableReply, match=r"refused the request \(frontier_llm\)"):
+        ask()
+
+
+def test_the_limit_on_a_reply_follows_the_effort_unless_it_is_set(server):
+    for settings in ({"effort": "low"}, {}, {"effort": "max"}, {"effort": "max", "reply_tokens": 9000}):
+        ask(**settings)
+    assert [request["max_tokens"] for _, request in server.requests] == [32_000, 64_000, 128_000, 9000]
+
+
+def test_parallel_requests_wait_for_room_and_do_not_end_the_proposer(server):
+    claude = Claude(Settings(), Ledger("the kernel's", max_tokens=80_000), 227 << 10)
+
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(claude.answer, [Prompt("the task", "the turn")] * 3))
+
+    assert replies == [("hello", [])] * 3 and {request["max_tokens"] for _, request in server.requests} == {64_000}
+
+
 def test_no_request_is_sent_past_the_limit(server):
     with pytest.raises(ProposerError, match="limit on tokens"):
         ask(Ledger("the kernel's", max_tokens=3000))
     assert not server.requests
 
 
-def test_bedrock_gets_the_request_at_its_own_path(server, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "sent"),
+    [("claude-opus-5-6", "global.anthropic.claude-opus-5-6"), ("eu.anthropic.claude-x", "eu.anthropic.claude-x")],
+)
+def test_bedrock_gets_the_request_at_its_own_path(server, monkeypatch, model, sent):
     monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", KEY)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server.answers = [(403, {"message": "denied"}, 0)]
 
     with pytest.raises(ProposerError, match="lacks permission"):
-        ask(provider="bedrock", model="some-model")
+        ask(provider="bedrock", model=model)
 
-    assert server.requests[0][0] == "/model/some-model/invoke-with-response-stream"
+    assert server.requests[0][0] == f"/model/{sent}/invoke-with-response-stream"
 
 
 def test_vertex_without_a_region_says_so(server, monkeypatch):
@@ -192,7 +227,8 @@ def test_a_search_through_the_api_repairs_verifies_and_then_asks_no_more(server,
 
     outcome = project.run("--kernelpro", "-v")
 
-    assert "are sent to claude-" in outcome.output and "the reply has no whole FILE block" in outcome.output
+    assert "are sent to claude-opus-5-6 (anthropic), which requires 30-day data retention" in outcome.output
+    assert "the reply has no whole FILE block" in outcome.output
     assert [candidate["outcome"] for candidate in outcome.test["candidates"]][:2] == ["wrong", "faster"]
     assert outcome.test["searches"][0]["win"]["proposer"].startswith("claude:") and project.patches
     task, turn = (block["text"] for block in server.requests[2][1]["messages"][0]["content"])

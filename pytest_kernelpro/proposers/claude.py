@@ -1,39 +1,28 @@
-"""Claude, through the official SDK. Each way that a request can fail is reported as what it is."""
+"""Claude, through the official SDK."""
 
+import contextlib
 import json
 import logging
-import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from pytest_kernelpro.errors import ProposerError, UnusableReply
 from pytest_kernelpro.proposers import model_tools
+from pytest_kernelpro.proposers.api_failures import STREAM_WAS_CUT, Passing, explained, scrubbed, why_unfinished
 from pytest_kernelpro.proposers.prompt import INSTRUCTIONS, Prompt
 from pytest_kernelpro.search.ledger import Ledger
-from pytest_kernelpro.settings import CREDENTIALS, Settings
+from pytest_kernelpro.settings import Settings
 
 _log = logging.getLogger(__name__)
+# Thinking counts against a reply's limit, so that grows with the effort, up to the most that the models allow.
 REPLY_TOKENS = 32_000
+_REPLY_TOKENS_AT = {"medium": 64_000, "high": 64_000, "xhigh": 128_000, "max": 128_000}
 MAX_TOOL_ROUNDS = 12
 # The SDK would obey any retry-after, so retrying is done here.
 MAX_ATTEMPTS, LONGEST_WAIT_S = 3, 60.0
 _CACHED = {"cache_control": {"type": "ephemeral"}}
-_CUT_OFF = {
-    None: "the stream was cut before the reply ended",
-    "refusal": "the model refused the request",
-    "max_tokens": "the reply hit its limit on tokens",
-    "model_context_window_exceeded": "the sources do not fit in the model's context",
-}
-
-
-class _Passing(UnusableReply):
-    """A failure that may be gone on the next attempt."""
-
-    may_pass = True
-
-    def __init__(self, cause: str, wait_s: float = 0.0) -> None:
-        super().__init__(cause)
-        self.wait_s = wait_s
+_TOO_LATE = "the search ended before the reply did"
 
 
 class Claude:
@@ -43,6 +32,7 @@ class Claude:
         self._stopped = threading.Event()
         self._client: Any = None
         self._lock = threading.Lock()
+        self._settled, self._under_way = threading.Condition(), 0
 
     def stop(self) -> None:
         self._stopped.set()
@@ -57,7 +47,7 @@ class Claude:
             try:
                 self._client = self._client or getattr(anthropic, kind)(max_retries=0)
             except (anthropic.AnthropicError, ValueError) as error:
-                raise ProposerError(f"{self._settings.provider} is not set up: {_scrubbed(error)}") from None
+                raise ProposerError(f"{self._settings.provider} is not set up: {scrubbed(error)}") from None
             return self._client.messages
 
     def answer(self, question: Prompt) -> tuple[str, list[str]]:
@@ -87,7 +77,7 @@ class Claude:
         for attempt in range(MAX_ATTEMPTS - 1):
             try:
                 return self._request(conversation)
-            except _Passing as failure:
+            except Passing as failure:
                 if failure.wait_s > LONGEST_WAIT_S:
                     raise ProposerError(f"{failure}, and asks for a wait of {failure.wait_s:.0f} s") from None
                 if self._stopped.wait(failure.wait_s or 0.5 * 4**attempt):
@@ -97,7 +87,7 @@ class Claude:
     def _request(self, conversation: list[dict[str, Any]]) -> Any:
         settings = self._settings
         request: dict[str, Any] = {
-            "model": settings.model,
+            "model": settings.model_id,
             "system": [{"type": "text", "text": INSTRUCTIONS, **_CACHED}],
             "messages": conversation,
             "tools": model_tools.schemas(),
@@ -105,17 +95,33 @@ class Claude:
         if settings.effort != "none":
             request |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": settings.effort}}
         # A token is at least a byte, so this is an upper bound.
-        input_bound = len(json.dumps(request))
-        reserved = input_bound, self._ledger.reserve(input_bound, REPLY_TOKENS)
-        message = self._stream(request | {"max_tokens": reserved[1]}, reserved)
-        if message.stop_reason is None:  # what it cost is unknown, so the reservation stands
-            raise _Passing(_CUT_OFF[None])
-        usage = message.usage
-        cached = (usage.cache_creation_input_tokens or 0) + (usage.cache_read_input_tokens or 0)
-        self._ledger.settle(reserved, (usage.input_tokens + cached, usage.output_tokens))
-        if message.stop_reason in _CUT_OFF:
-            raise UnusableReply(_CUT_OFF[message.stop_reason])
+        with self._reserving(len(json.dumps(request))) as reserved:
+            message = self._stream(request | {"max_tokens": reserved[1]}, reserved)
+            if message.stop_reason is None:  # what it cost is unknown, so the reservation stands
+                raise Passing(STREAM_WAS_CUT)
+            usage = message.usage
+            cached = (usage.cache_creation_input_tokens or 0) + (usage.cache_read_input_tokens or 0)
+            self._ledger.settle(reserved, (usage.input_tokens + cached, usage.output_tokens))
+        if why := why_unfinished(message, reserved[1]):
+            raise UnusableReply(why)
         return message
+
+    @contextlib.contextmanager
+    def _reserving(self, input_tokens: int) -> Iterator[tuple[int, int]]:
+        """Requests under way give back most of what they hold, so one that finds too little waits for them."""
+        wanted = self._settings.reply_tokens or _REPLY_TOKENS_AT.get(self._settings.effort, REPLY_TOKENS)
+        with self._settled:
+            self._settled.wait_for(lambda: not self._under_way or self._ledger.has_room(input_tokens, wanted))
+            if self._stopped.is_set():
+                raise ProposerError(_TOO_LATE)
+            allowed = self._ledger.reserve(input_tokens, wanted)
+            self._under_way += 1
+        try:
+            yield input_tokens, allowed
+        finally:
+            with self._settled:
+                self._under_way -= 1
+                self._settled.notify_all()
 
     def _stream(self, request: dict[str, Any], reserved: tuple[int, int]) -> Any:
         began = False
@@ -124,7 +130,7 @@ class Claude:
                 for _ in stream:
                     began = True
                     if self._stopped.is_set():
-                        raise ProposerError("the search ended before the reply did")
+                        raise ProposerError(_TOO_LATE)
                 if not began:
                     raise UnusableReply("the server's answer was not a stream of messages")
                 return stream.get_final_message()
@@ -132,39 +138,4 @@ class Claude:
             _log.debug("a request to the model failed", exc_info=True)
             if not began:
                 self._ledger.settle(reserved, (0, 0))
-            raise error if isinstance(error, ProposerError) else self._explained(error) from None
-
-    def _explained(self, error: Exception) -> ProposerError:
-        import anthropic
-
-        if isinstance(error, anthropic.APIStatusError):
-            body = error.body.get("error", error.body) if isinstance(error.body, dict) else {}
-            kind, said = (body.get("type"), body.get("message")) if isinstance(body, dict) else (None, body)
-            said, status = _scrubbed(said or error.message), error.status_code
-            wait = error.response.headers.get("retry-after", "")
-            wait_s = float(wait) if wait.replace(".", "", 1).isdigit() else 0.0
-            if status == 429 or kind == "rate_limit_error":
-                return _Passing("the API's rate limit was hit", wait_s)
-            if status == 529 or kind == "overloaded_error":
-                return _Passing("the API is overloaded", wait_s)
-            if status >= 500 or status == 200:
-                return _Passing(f"the API failed with {status}: {said}", wait_s)
-            causes = {
-                401: "the API key was rejected",
-                403: "the key lacks permission",
-                404: f"the model '{self._settings.model}' was not found",
-            }
-            return ProposerError(f"{causes.get(status, 'the API rejected the request')} ({status}: {said})")
-        if isinstance(error, anthropic.APIConnectionError):
-            return _Passing(f"the API could not be reached: {_scrubbed(error.__cause__ or error)}")
-        if type(error).__module__.startswith("http"):  # the transport's own error, in mid-stream
-            return _Passing(_CUT_OFF[None])
-        return ProposerError(f"the request failed: {type(error).__name__}: {_scrubbed(error)}")
-
-
-def _scrubbed(text: object) -> str:
-    """A server may quote the key back, and this text goes into the report."""
-    line = " ".join(str(text).split())
-    for secret in filter(None, map(os.environ.get, CREDENTIALS)):
-        line = line.replace(secret, "***")
-    return line[:300]
+            raise error if isinstance(error, ProposerError) else explained(error, request["model"]) from None

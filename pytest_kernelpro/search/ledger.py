@@ -30,6 +30,14 @@ class Ledger:
         # All input is charged as a cache write, the dearest kind.
         return (1.25 * self.price[0] * input_tokens + self.price[1] * output_tokens) / 1e6
 
+    def has_room(self, input_tokens: int, output_tokens: int) -> bool:
+        with _LOCK:
+            return all(
+                ledger.tokens + input_tokens + output_tokens <= ledger.max_tokens
+                and ledger.dollars + self._cost(input_tokens, output_tokens) <= ledger.max_dollars
+                for ledger in self._chain()
+            )
+
     def reserve(self, input_tokens: int, wanted_output: int) -> int:
         """How many output tokens the request may use."""
         with _LOCK:
