@@ -76,8 +76,9 @@ class ItemHooks:
         if left_out := [rule.code for rule in self._environment.rules.unselected if rule.regression]:
             lines.append(f"kernelpro: the setting select switches off {code_ranges(left_out)}, which would block")
         if settings.uses_claude and not (settings.budget == 0 or settings.candidate or settings.target):
-            model = f"{settings.model} ({settings.provider})"
-            lines.append(f"kernelpro: the sources of kernels marked optimize=True are sent to {model}")
+            lines.append(
+                f"kernelpro: the sources of kernels marked optimize=True are sent to {settings.where_sources_go}"
+            )
         return lines
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that the line of dots is finished first
