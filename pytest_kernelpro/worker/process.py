@@ -1,9 +1,11 @@
 """One worker process: started in a group of its own, and always ended with all that it started."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -13,7 +15,6 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import WorkerDied, WorkerTimeout
@@ -134,14 +135,34 @@ class Process:
         self.signs = device_lock.Signs(Path(environment[SIGNS_VARIABLE])) if SIGNS_VARIABLE in environment else None
         _processes.add(self)
         _log.debug("process %d runs %s in %s", self.group, module, cwd)
-        self._reader = threading.Thread(target=self._keep_output, args=(os.fdopen(reading, "rb"),), daemon=True)
+        os.set_blocking(reading, False)
+        self._pipe, self._pipe_lock, self._untaken = io.FileIO(reading), threading.Lock(), b""
+        self._reader = threading.Thread(target=self._keep_output, args=(reading,), daemon=True)
         self._reader.start()
 
-    def _keep_output(self, stream: IO[bytes]) -> None:
-        """Only the end, so that a flood costs no memory."""
-        with stream:
-            while data := os.read(stream.fileno(), 1 << 20):
+    def _keep_output(self, descriptor: int) -> None:
+        arrivals = select.poll()
+        arrivals.register(descriptor, select.POLLIN)
+        while not self._pipe.closed:
+            arrivals.poll()
+            self._read_output(may_close=True)
+
+    def _read_output(self, *, may_close: bool = False) -> None:
+        """Only the end is kept, so that a flood costs no memory."""
+        with self._pipe_lock:
+            data = None if self._pipe.closed else self._pipe.read(1 << 20)
+            if data:
                 self._output = (self._output + data)[-_KEPT_OUTPUT_BYTES:]
+                self._untaken = (self._untaken + data)[-_KEPT_OUTPUT_BYTES:]
+            elif data is not None and may_close:
+                self._pipe.close()
+
+    def take_output(self) -> str:
+        """What it has printed since this was last called, up to this moment."""
+        self._read_output()
+        with self._pipe_lock:
+            taken, self._untaken = self._untaken, b""
+        return taken.decode(errors="replace")
 
     @property
     def output(self) -> str:
