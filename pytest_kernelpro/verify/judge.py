@@ -15,6 +15,7 @@ from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.variants import Variant
+from pytest_kernelpro.verify.wrong_places import where_wrong
 
 # Above this, nothing is kept between calls that can be made again.
 LARGE_INPUT_BYTES = 512 << 20
@@ -76,8 +77,10 @@ def problem_with(run: Run, answer: Answer) -> str | None:
         return problem
     got = results(run, answer.inputs, answer.may_change)
     for name, expected in answer.expected.items():
-        if problem := expected.mismatch(got[name]) if name in got else "is missing":
-            return f"{name} {problem}"
+        if name not in got:
+            return f"{name} is missing"
+        if problem := expected.mismatch(got[name]):
+            return f"{name} {problem}{where_wrong(expected, got[name])}"
     for name, small in answer.small_values.items():
         if problem := small.mismatch(got[name]):
             return f"{name} {problem}"
