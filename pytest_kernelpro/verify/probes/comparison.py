@@ -17,6 +17,7 @@ from pytest_kernelpro.verify.probes.probe import Probe, Results
 from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.verify.tolerance import Error, Policy
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.wrong_places import where_wrong
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 # A change must move the result by this share, and by this many roundings, to count as having an effect.
@@ -167,7 +168,7 @@ class Comparer:
             small = answer.small_values.get(name)
             problem = expected.mismatch(result) or (small and small.mismatch(result))
             if problem and (name not in by_fp32() or by_fp32()[name].mismatch(result)):
-                return Difference(f"{name} {problem}")
+                return Difference(f"{name} {problem}{where_wrong(expected, result)}")
         return spread
 
     def _hides_nan(self, question: Question, name: str, result: torch.Tensor) -> bool:
