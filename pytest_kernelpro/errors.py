@@ -35,6 +35,11 @@ class EvaluatorLost(KernelProError):
 class WorkerError(KernelProError):
     """A worker could not do what it was asked."""
 
+    def __init__(self, *args: object, details: str = "") -> None:
+        super().__init__(*args)
+        # Several lines for the code's author: the traceback, and a compiler's output.
+        self.details = details
+
 
 class KernelRaised(WorkerError):
     """The code under test raised, and the worker is still usable."""
@@ -60,6 +65,13 @@ class NotFaster(KernelProError):
 
 class Wrong(KernelProError):
     """A candidate gave a wrong result or had a side effect."""
+
+
+def details_of(error: BaseException | None) -> str:
+    """Errors are raised anew to name the input or the test, so the details may be an earlier one's."""
+    while isinstance(error, WorkerError) and not error.details:
+        error = error.__context__
+    return error.details if isinstance(error, WorkerError) else ""
 
 
 def tells_of_full_memory(message: str) -> bool:

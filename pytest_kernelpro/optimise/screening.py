@@ -18,6 +18,7 @@ from pytest_kernelpro.errors import (
     WorkerError,
     WorkerTimeout,
     Wrong,
+    details_of,
 )
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, Kernel
@@ -74,7 +75,8 @@ def rejection(error: KernelProError) -> Evaluation:
         (SameCode, "not-faster"),
     ]
     outcome: CandidateOutcome = next((outcome for kind, outcome in outcomes if isinstance(error, kind)), "invalid")
-    return Evaluation(outcome, f"it {error}" if isinstance(error, WorkerError) else str(error))
+    reason = f"it {error}" if isinstance(error, WorkerError) else str(error)
+    return Evaluation(outcome, reason, details=details_of(error))
 
 
 def patched_files(harness: Harness, diff: str, sources: Collection[str]) -> dict[str, str]:

@@ -36,6 +36,14 @@ class Evaluation:
     fingerprint: str = ""
     # The budget ended before there was a verdict, so it gets no node.
     is_cut_short: bool = False
+    # Of a failure: the traceback, and a compiler's output.
+    details: str = ""
+    # The microseconds of each kernel, or on a CPU of each operator, longest first.
+    times_us: dict[str, float] = field(default_factory=dict)
+    # Whether its diagnoses have had their run of ncu.
+    was_counted: bool = False
+    # Its Triton launches, as JSON, for the tuner.
+    sites: tuple[dict[str, Any], ...] = ()
 
     @property
     def works(self) -> bool:

@@ -19,12 +19,14 @@ from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
 from pytest_kernelpro.errors import KernelRaised, OutOfTime, PatchError, WorkerDied, WorkerError, WorkerTimeout
+from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.arena import Arena, Slot, new_descriptor, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.process import Process, let_others_time
+from pytest_kernelpro.worker.raised import Raised
 from pytest_kernelpro.worker.tree import copy_project, write_into
 
 _POOL_SIZE = 3
@@ -125,6 +127,7 @@ class Worker:
             write_into(self.tree, name, content)
         self._files, self._state, self.loads = files, "loading", self.loads + 1
         job = self.job
+        self._process.take_output()  # or an earlier candidate's errors would be taken for this one's
         self._process.signal(signal.SIGCONT)
         self._process.send(
             {
@@ -181,15 +184,21 @@ class Worker:
         self._state = "idle"
         reply = self._next_stop(self.job.timeout_s + _START_S * (self.loads == 1))
         if "shapes" not in reply:
-            raise KernelRaised(
-                f"did not get as far as the kernel: {reply.get('failure') or 'the test passed without it'}"
-            )
+            raised = self._raised_in(reply) or Raised(reply.get("failure") or "the test passed without it")
+            raise KernelRaised(f"did not get as far as the kernel: {raised.line}", details=raised.details)
         self._state = "ready"
         for name, shape in self.job.shapes.items():
             if reply["shapes"].get(name) != shape:
                 raise PatchError(
                     f"in the copy of the project, {name} has shape {reply['shapes'].get(name)}, not {shape}"
                 )
+
+    def _raised_in(self, reply: Message) -> Raised | None:
+        printed = self._process.take_output().replace(f"{self.tree}/", "")
+        try:
+            return from_json(Raised, reply["raised"]).with_printed(printed) if reply.get("raised") else None
+        except TypeError as error:
+            raise WorkerDied(f"sent an unreadable answer: {error}") from None
 
     def test_failure(self, timeout_s: float) -> str | None:
         """For a job with no subject: why the test did not pass."""
@@ -301,10 +310,10 @@ class Worker:
         # Stopped between calls, it can neither work ahead nor take cores from the process that is being timed.
         if not on_gpu:
             self._process.signal(signal.SIGSTOP)
-        if "raised" in reply:
+        if "raised" in reply and (raised := self._raised_in(reply)):
             if reply["fatal"]:
                 self._process.end()
-            raise (WorkerDied if reply["fatal"] else KernelRaised)(f"raised {reply['raised']}")
+            raise (WorkerDied if reply["fatal"] else KernelRaised)(f"raised {raised.line}", details=raised.details)
         if reply.get("unused"):
             raise PatchError(
                 f"the test never imports, reads or builds {reply['unused'][0]}, so the change cannot be checked"

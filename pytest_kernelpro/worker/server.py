@@ -19,8 +19,7 @@ from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
-from pytest_kernelpro.wording import exception_line
-from pytest_kernelpro.worker import choices
+from pytest_kernelpro.worker import choices, raised
 from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
@@ -91,7 +90,7 @@ class Server:
             self._has_answered = True
         except (Exception, SystemExit) as error:
             _log.debug("the call raised", exc_info=True)
-            reply = {"raised": exception_line(error, 600), "fatal": self._context_is_lost()}
+            reply = {"raised": vars(raised.described(error, self._project)), "fatal": self._context_is_lost()}
         if message["release"] and not reply.get("fatal") and self._device.type == "cuda":
             self._previous = []
             self._inputs.release_device()

@@ -22,7 +22,7 @@ from pytest_kernelpro.keys import CALL_HANDLER, without_parameters
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
-from pytest_kernelpro.worker import construction, loop, outputs, server
+from pytest_kernelpro.worker import construction, loop, outputs, raised, server
 from pytest_kernelpro.worker.arena import Arena
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
@@ -67,7 +67,7 @@ class Host:
             self._enter(Path(message["root"]), test.tree, message)
             test.run()
             if test.next_message is None:
-                self.channel.send({"failure": test.failure, "outcomes": test.outcomes})
+                self.channel.send({"failure": test.failure, "outcomes": test.outcomes, "raised": test.raised})
             message = test.next_message or self.channel.receive()
 
     def _enter(self, root: Path, tree: Path, message: Message) -> None:
@@ -95,6 +95,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         self._options: dict[str, Any] = {}
         self.failure = "pytest did not run the test"
         self.outcomes: dict[str, str] = {}
+        self.raised: Message | None = None
         self.next_message: Message | None = None
 
     def run(self) -> None:
@@ -162,6 +163,12 @@ class _Test(ChildPytest, triton_adapter.Listener):
             return None
         finally:
             triton_adapter.state.listener = triton_adapter.Listener()
+
+    def pytest_exception_interact(
+        self, call: pytest.CallInfo[Any], report: pytest.CollectReport | pytest.TestReport
+    ) -> None:
+        if report.failed and call.excinfo:
+            self.raised = self.raised or vars(raised.described(call.excinfo.value, Project(self.tree)))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
