@@ -51,7 +51,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Request:
-    function: Literal["kernel", "reference", "compiled"] = "kernel"
+    function: Literal["kernel", "reference", "compiled", "compiled-reference"] = "kernel"
     seed: int = 0
     clock: Clock = "device"
     # Fills new allocations and the memory around the inputs, and has them checked afterwards.
@@ -60,7 +60,8 @@ class Request:
     precise: bool = False
     gradients: bool = False
     measure_memory: bool = False
-    trace: Literal["no", "fingerprint", "read"] = "no"
+    # Up to "disassemble", each adds to the one before. A "timeline" is taken alone.
+    trace: Literal["no", "fingerprint", "read", "disassemble", "timeline"] = "no"
     # Keeps the outputs alive until the next call even when memory is short, to see whether it reuses them.
     keep_outputs: bool = False
     # Turns autograd on, even in a test that has it off.
