@@ -11,6 +11,7 @@ from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.keys import without_parameters
+from pytest_kernelpro.optimise.call_words import arguments_in_words
 from pytest_kernelpro.worker.tree import project_folders
 
 _OWN = ("triton", "cuda", "cpu")
@@ -22,6 +23,8 @@ class Usage:
 
     names: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
+    # Its profiled calls, for prompts: the function, the arguments in words, and the microseconds.
+    calls: tuple[tuple[str, str, float], ...] = ()
 
     @classmethod
     def of(cls, check: Check) -> "Usage":
@@ -31,10 +34,11 @@ class Usage:
         paths: list[str | Path] = [sighting.file for sighting in watch.recorder.sightings if sighting.file]
         paths += [record.code.co_filename for record in watch.calls if record.code]
         paths += map(watch.find_file, watch.settings.sources)
-        return cls(tuple(names), tuple(set(filter(None, map(project.relative, paths)))))
+        calls = [(function_of(check, r), arguments_in_words(r), r.profile.median_us) for r in watch.calls if r.profile]
+        return cls(tuple(names), tuple(set(filter(None, map(project.relative, paths)))), tuple(calls))
 
     def __or__(self, other: "Usage") -> "Usage":
-        return Usage(tuple({*self.names, *other.names}), tuple({*self.files, *other.files}))
+        return Usage(tuple({*self.names, *other.names}), tuple({*self.files, *other.files}), self.calls + other.calls)
 
 
 def recorded_usage(root: Path) -> Iterator[tuple[str, Usage]]:
