@@ -214,6 +214,8 @@ class Candidate:
     at_s: float = 0.0
     speedup: float | None = None
     verified: bool = False
+    # Of a failure: the traceback, and a compiler's output.
+    details: str = ""
 
 
 @dataclass(frozen=True)
@@ -306,6 +308,8 @@ class Search:
     awaited: tuple[str, ...] = ()
     # Those of the notes that say why a proposer gave no candidate.
     troubles: tuple[str, ...] = ()
+    # By prompt, the candidate that this run made of its reply.
+    answered: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
