@@ -13,7 +13,12 @@ CALL_HANDLER = pytest.StashKey[Callable[..., Any]]()
 # plugin records the patched tree's baseline; with any other it stays out.
 WORKER_VARIABLE = "KERNELPRO_WORKER"
 GATE_ONLY = "gate"
+# Beside GATE_ONLY: the GPU that the gate's stand-in is to compile for.
+TARGET_VARIABLE = "KERNELPRO_WORKER_TARGET"
 WORKER_REPORT_FOLDER = ".kernelpro-report"
+# In the report folder.
+JOURNAL_FOLDER, PROMPT_FOLDER = "journal", "prompts"
+PROMPT_SUFFIX, REPLY_SUFFIX = ".prompt.md", ".reply.md"
 # For workers: the project's own command-line options, as JSON.
 OPTIONS_VARIABLE = "KERNELPRO_OPTIONS"
 # For workers: Triton's caches that they may read beside their own.

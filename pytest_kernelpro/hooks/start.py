@@ -15,7 +15,7 @@ from pytest_kernelpro.errors import ConfigError, PatchError
 from pytest_kernelpro.heavy_import import without_collections
 from pytest_kernelpro.hooks import debug_log
 from pytest_kernelpro.hooks.time_limits import TimeLimits
-from pytest_kernelpro.keys import WORKER_REPORT_FOLDER
+from pytest_kernelpro.keys import TARGET_VARIABLE, WORKER_REPORT_FOLDER
 from pytest_kernelpro.optimise.given_diff import read_given
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.patch import changed_paths
@@ -39,7 +39,8 @@ def _start(config: pytest.Config, options: Any, *, gate_only: bool) -> None:
             _withdraw_report(root, cwd, options)
         settings = configuration.from_project(root, _places(options, cwd))
         if gate_only:
-            settings = dataclasses.replace(settings, update=True, strict=False, target=(), report=WORKER_REPORT_FOLDER)
+            target, report = tuple(os.environ.get(TARGET_VARIABLE, "").split()), WORKER_REPORT_FOLDER
+            settings = dataclasses.replace(settings, update=True, strict=False, target=target, report=report)
         else:
             settings = _with_flags(settings, options, cwd)
         if settings.debug:
