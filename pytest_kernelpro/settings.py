@@ -141,6 +141,17 @@ class Settings:
     ] = None
     all: Annotated[bool, _file(read.flag), Flag("watch every test as if it had the marker")] = False
     reply_tokens: Annotated[int | None, _file(read.count)] = None
+    compile_first: Annotated[bool, _anywhere(read.flag)] = True
+    builtins: Annotated[
+        bool,
+        Declared(read.flag),
+        Flag("with --kernelpro-ask or --kernelpro-tell, run the built-in proposers too", implies_kernelpro=False),
+    ] = False
+
+    @property
+    def is_a_later_round(self) -> bool:
+        """Of ask and tell, but not the last. The journal has the original's counters, and no report needs them."""
+        return self.tell and bool(self.ask)
 
     @property
     def model_id(self) -> str:

@@ -5,6 +5,7 @@ It is a record of hints. A winner found in it is verified again before any patch
 
 import dataclasses
 import fcntl
+import hashlib
 import json
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +16,10 @@ from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
 
 FORMAT = 1
+
+
+def _digest(proposal: Proposal) -> str:
+    return hashlib.sha256(proposal.diff.encode(errors="replace")).hexdigest()[:16]
 
 
 class Journal:
@@ -32,6 +37,10 @@ class Journal:
         self.energy_pj: dict[int, float] = {}
         # By diff: proposals that the end of a budget cut short, each with its parent.
         self.unjudged: dict[str, tuple[Node, Proposal]] = {}
+        # PyTorch's times for the same work, once they have been taken.
+        self.yardsticks_us: dict[str, float] | None = None
+        # The digests of the diffs that are known to compile.
+        self._compiled: set[str] = set()
 
     def __enter__(self) -> "Journal":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +93,10 @@ class Journal:
             self.times_asked += 1
         elif "energy_pj" in record:
             self.energy_pj[nodes[record["node"]].id] = float(record["energy_pj"])
+        elif "yardsticks_us" in record:
+            self.yardsticks_us = {name: float(time) for name, time in record["yardsticks_us"].items()}
+        elif "compiled" in record:
+            self._compiled.add(record["compiled"])
         elif "answered" in record:
             del self.asked[record["answered"]]
         self.finished_with = record.get("finished", self.finished_with)
@@ -114,6 +127,18 @@ class Journal:
 
     def note_energy(self, node: Node, picojoules: float) -> None:
         self._append({"node": node.id, "energy_pj": picojoules})
+
+    def note_yardsticks(self, times_us: dict[str, float]) -> None:
+        self._append({"yardsticks_us": times_us})
+        self.yardsticks_us = times_us
+
+    def note_compiled(self, proposal: Proposal) -> None:
+        if not self.has_compiled(proposal):
+            self._append({"compiled": _digest(proposal)})
+            self._compiled.add(_digest(proposal))
+
+    def has_compiled(self, proposal: Proposal) -> bool:
+        return _digest(proposal) in self._compiled
 
     def spend(self, **totals: float) -> None:
         """`seconds`, `tokens` and `dollars` so far."""

@@ -69,11 +69,15 @@ class SearchLoop:
     was_hampered: bool = False
     # While there is one it judges in place of `evaluate`.
     pool: Pool | None = None
+    # Quick proposers that work on the others' kernels and know when to stop. They go first, and need no patience.
+    refiners: Sequence[Proposer] = ()
+    # Given the nodes that a slow proposer is about to be asked for, and the seconds that are left.
+    prepare: Callable[[Sequence[Node], float], None] | None = None
 
     def __post_init__(self) -> None:
         self._began, self._earlier_s = self.now(), self.tree.nodes[-1].at_s
-        self._active = list(self.proposers)
-        self._waiting = dict.fromkeys((proposer.name for proposer in self.proposers), 0)
+        self._active = [*self.proposers, *self.refiners]
+        self._waiting = dict.fromkeys((proposer.name for proposer in self._active), 0)
         self._unusable = dict(self._waiting)
         # What other threads have finished, as the step that takes it in on this one.
         self._arrivals: queue.Queue[Callable[[], None]] = queue.Queue()
@@ -153,7 +157,12 @@ class SearchLoop:
     def _ask_a_quick_proposer(self) -> bool:
         if self._pool_is_full or (self._being_judged and self._room <= 0):
             return False
-        quick = [proposer for proposer in self._active if not proposer.concurrency and not self._has_stalled()]
+        refiners = [proposer for proposer in self._active if proposer in self.refiners]
+        others = [proposer for proposer in self._active if not proposer.concurrency and proposer not in refiners]
+        has_refined = bool(refiners) and self._room > 0 and self._ask_one_of(refiners)
+        return has_refined or (not self._has_stalled() and self._ask_one_of(others))
+
+    def _ask_one_of(self, quick: Sequence[Proposer]) -> bool:
         node = self.tree.select(lambda node: any(proposer.offers(node) for proposer in quick))
         if node is None:
             return False
@@ -164,8 +173,11 @@ class SearchLoop:
 
     def _ask_slow_proposers(self) -> None:
         for proposer in self._active:
-            while self._waiting[proposer.name] < proposer.concurrency and not self._pool_is_full:
-                if self._room <= 0 or (node := self.tree.select(proposer.offers)) is None:
+            wanted = 0 if self._pool_is_full else min(proposer.concurrency - self._waiting[proposer.name], self._room)
+            if self.prepare and (nodes := self.tree.next_for(proposer.name, proposer.offers, wanted)):
+                self.prepare(nodes, self.seconds_left)
+            for _ in range(wanted):
+                if (node := self.tree.select_for(proposer.name, proposer.offers)) is None:
                     break
                 work = proposer.begin(node, self.tree)
                 node.pending += 1

@@ -13,6 +13,8 @@ REWARD_WRONG, REWARD_BROKEN = -2.0, -3.0
 MAX_REPAIRS = 3
 # A child that gains less than this over its parent has found nothing new.
 IMPROVEMENT = 1.03
+# Of each kernel, or on a CPU of each operator: how often it ran, and its microseconds in all. The longest is first.
+Times = dict[str, tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,7 @@ class Evaluation:
     is_cut_short: bool = False
     # Of a failure: the traceback, and a compiler's output.
     details: str = ""
-    # The microseconds of each kernel, or on a CPU of each operator, longest first.
-    times_us: dict[str, float] = field(default_factory=dict)
+    times: Times = field(default_factory=dict)
     # Whether its diagnoses have had their run of ncu.
     was_counted: bool = False
     # Its Triton launches, as JSON, for the tuner.
@@ -152,6 +153,24 @@ class Tree:
             return self._select_greedily(offers)
         # Width only orders the work: when all else is spent, a node may go past it.
         return self._descend(self.root, offers, limited=True) or self._descend(self.root, offers, limited=False)
+
+    def select_for(self, proposer: str, offers: Offers) -> Node | None:
+        """As `select`, but the fastest node comes first if it is another's, and this proposer has not built on it."""
+        for best in self.ranking()[:1]:
+            is_new = not best.pending and all(node.proposal.proposer != proposer for node in (best, *best.children))
+            if is_new and best.evaluation.outcome == "faster" and offers(best):
+                return best
+        return self.select(offers)
+
+    def next_for(self, proposer: str, offers: Offers, count: int) -> list[Node]:
+        """The nodes that so many requests in a row would go to."""
+        chosen: list[Node] = []
+        while len(chosen) < count and (node := self.select_for(proposer, offers)):
+            chosen.append(node)
+            node.pending += 1
+        for node in chosen:
+            node.pending -= 1
+        return chosen
 
     def _select_greedily(self, offers: Offers) -> Node | None:
         """Repair the latest failure, or else refine the best kernel so far."""
