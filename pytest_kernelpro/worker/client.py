@@ -1,5 +1,6 @@
 """The judge's handle on a worker."""
 
+import dataclasses
 import math
 import os
 import shutil
@@ -20,6 +21,7 @@ from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
 from pytest_kernelpro.errors import KernelRaised, OutOfTime, PatchError, WorkerDied, WorkerError, WorkerTimeout
 from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import Kernel
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
@@ -60,9 +62,20 @@ class Job:
     but: tuple[str, ...] = ()
     # With this no test starts after so long, and the project's own -m and -k hold.
     seconds: float | None = None
+    # Whether to read the machine code of the libraries that the tests build.
+    reads_builds: bool = False
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
+
+
+@dataclass(frozen=True)
+class TestsEnding:
+    # Why each test or file did not pass, or "" if it did.
+    outcomes: dict[str, str]
+    # The first exception that failed one.
+    raised: Raised | None
+    built: tuple[Kernel, ...]
 
 
 def _described(inputs: Inputs, slots: Mapping[str, Slot]) -> Message:
@@ -144,6 +157,7 @@ class Worker:
                 "subject": job.subject,
                 "changed": list(files),
                 "traces": self.job.traces,
+                "reads_builds": job.reads_builds,
             }
         )
         return self
@@ -207,10 +221,14 @@ class Worker:
 
     def test_outcomes(self, timeout_s: float) -> dict[str, str]:
         """For a job with `tests`: why each test or file did not pass, or "" if it did."""
-        outcomes = self._next_stop(timeout_s).get("outcomes")
-        if not isinstance(outcomes, dict):
-            raise WorkerDied("sent an unreadable answer")
-        return {test: str(failure) for test, failure in outcomes.items()}
+        return self.tests_ending(timeout_s).outcomes
+
+    def tests_ending(self, timeout_s: float) -> TestsEnding:
+        reply = self._next_stop(timeout_s)
+        try:
+            return dataclasses.replace(from_json(TestsEnding, reply), raised=self._raised_in(reply))
+        except TypeError:
+            raise WorkerDied("sent an unreadable answer") from None
 
     def finish(self) -> str:
         """Let the process exit by itself, and give its last output."""

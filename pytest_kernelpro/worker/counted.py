@@ -2,9 +2,10 @@
 
 import ctypes
 import json
+import os
 import signal
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
-from pytest_kernelpro.worker.tree import Redirect
+from pytest_kernelpro.worker.tree import Redirect, forget_modules_of
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -103,19 +104,31 @@ def main(scratch: Path) -> None:
     """Reads job.json in that folder, and writes failures.json."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     job = json.loads((scratch / "job.json").read_bytes())
-    tree, redirect = Path(job["tree"]), Redirect(Path(job["root"]), Path(job["tree"]))
-    if job["tree"] != job["root"]:
+    when_imported("triton", triton_adapter.install)
+    failures = {}
+    for version, run in job["runs"].items():
+        tests = _Tests(Path(run["tree"]), run["wanted"])
+        _run_in(Path(run["tree"]), tests, run["wanted"], job, scratch)
+        failures[version] = tests.failures
+        (scratch / "failures.json").write_text(json.dumps(failures))
+
+
+def _run_in(tree: Path, tests: _Tests, test_ids: Iterable[str], job: dict[str, Any], scratch: Path) -> None:
+    """It leaves nothing of a copy imported, so that another can follow."""
+    redirect, is_copy = Redirect(Path(job["root"]), tree), str(tree) != job["root"]
+    if is_copy:
         sys.meta_path.insert(0, redirect)
         sys.dont_write_bytecode = True
+        os.chdir(tree)
     sys.path[:] = map(redirect.moved, job["path"])
-    when_imported("triton", triton_adapter.install)
-    tests = _Tests(tree, job["wanted"])
-    files = sorted({test_id.partition("::")[0] for test_id in job["wanted"]})
+    files = sorted({test_id.partition("::")[0] for test_id in test_ids})
     # A --basetemp in addopts would be emptied under the feet of the run that started this one.
     options = {**TO_THE_END, "basetemp": str(scratch / "tests")}
     ini_file = job["ini_file"] and redirect.moved(job["ini_file"])
     tests.run_pytest(tree, ini_file, files, ["-Wdefault", "-o", f"cache_dir={scratch / 'cache'}"], options)
-    (scratch / "failures.json").write_text(json.dumps(tests.failures))
+    if is_copy:
+        sys.meta_path.remove(redirect)
+        forget_modules_of(tree)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,12 @@ class WantedCall:
     subject: Mapping[str, Any]
     # Mangled. With none, every launch of the call is counted.
     symbols: tuple[str, ...] = ()
+    # Which of several copies of the project makes the call.
+    version: str = ""
 
     @property
     def label(self) -> str:
-        text = json.dumps([self.test_id, self.subject])
+        text = json.dumps([self.test_id, self.subject, *filter(None, [self.version])])
         return f"kernelpro-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
@@ -38,6 +40,7 @@ def count_calls(
     ini_file: Path | None = None,
     cwd: Path | None = None,
     tree: Path | None = None,
+    versions: Mapping[str, Path] = {},
     scratch: Path | None = None,
     env: Mapping[str, str] | None = None,
     prefix: Sequence[str] = (),
@@ -45,16 +48,17 @@ def count_calls(
 ) -> list[list[CountedLaunch] | str]:
     """For each call its launches, or why there are none. Raises NotChecked if ncu gave nothing at all.
 
-    `tree` is a copy of the project at `root` to run instead, such as a worker's. `env` and `prefix` are a sandbox's,
-    which must be able to write under `scratch`.
+    `tree` is a copy of the project at `root` to run instead, such as a worker's. A call with a version runs in that
+    copy among `versions`. `env` and `prefix` are a sandbox's, which must be able to write under `scratch`.
     """
     ncu.check_installed()
     tree, cwd = tree or root, cwd or root
-    wanted: dict[str, dict[str, Mapping[str, Any]]] = {}
+    runs: dict[str, dict[str, Any]] = {}
     for call in calls:
-        wanted.setdefault(call.test_id, {})[call.label] = call.subject
+        run = runs.setdefault(call.version, {"tree": versions.get(call.version, tree), "wanted": {}})
+        run["wanted"].setdefault(call.test_id, {})[call.label] = call.subject
     path = [entry or str(cwd) for entry in sys.path]
-    job = {"root": root, "tree": tree, "ini_file": ini_file, "path": path, "wanted": wanted}
+    job = {"root": root, "ini_file": ini_file, "path": path, "runs": runs}
     environment = {name: value for name, value in (env or os.environ).items() if not name.startswith("PYTEST_XDIST")}
     symbols = {symbol for call in calls for symbol in call.symbols} if all(call.symbols for call in calls) else ()
     with tempfile.TemporaryDirectory(prefix="kernelpro-", dir=scratch) as name:
@@ -70,12 +74,13 @@ def count_calls(
             env=environment | {WORKER_VARIABLE: "1"},
             prefix=prefix,
         )
-        failures = {}
+        failures: dict[str, dict[str, str]] = {}
         with contextlib.suppress(OSError, ValueError):
             failures = json.loads((folder / "failures.json").read_bytes())
     launches = parse(pages.raw, pages.source) if pages else []
-    return [
-        [launch for launch in launches if launch.label == call.label]
-        or f"run again under ncu, the test {failures.get(call.test_id, 'did not make the same launches')}"
-        for call in calls
-    ]
+
+    def why_not(call: WantedCall) -> str:
+        failure = failures.get(call.version, {}).get(call.test_id, "did not make the same launches")
+        return f"run again under ncu, the test {failure}"
+
+    return [[launch for launch in launches if launch.label == call.label] or why_not(call) for call in calls]

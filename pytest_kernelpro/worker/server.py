@@ -29,6 +29,7 @@ from pytest_kernelpro.worker.trace import Tracing
 
 _log = logging.getLogger(__name__)
 _SETTLE_S = 0.003
+_COMPILED_FROM = {"compiled": "kernel", "compiled-reference": "reference"}
 
 
 def _scaled(inputs: Inputs, factor: float) -> Inputs:
@@ -116,8 +117,8 @@ class Server:
         slots = {name: Slot.from_json(slot) for name, slot in message["slots"].items()}
         inputs: Inputs = {name: self._inputs.tensor(slot) for name, slot in slots.items()}
         inputs |= choices.decoded(message["scalars"])
-        if request.function == "compiled" and "compiled" not in self._functions:
-            self._functions["compiled"] = torch.compile(self._call.function)
+        if request.function not in self._functions:
+            self._functions[request.function] = torch.compile(self._functions[_COMPILED_FROM[request.function]])
         function = self._functions[request.function]
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
@@ -135,11 +136,9 @@ class Server:
                     span.max()
             self._warm_up(request, released=message["release"])
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
-            run = functools.partial(function, *args, **kwargs)
+            run: Callable[[], Any] = functools.partial(function, *args, **kwargs)
             if request.trace != "no" and self._tracing:
-                run = functools.partial(
-                    self._tracing.trace, run, self._project, self._device, trace, read=request.trace == "read"
-                )
+                run = self._traced(self._tracing, run, request, trace)
             burst = request.burst if request.clock == "wall" else 1
             if burst > 1:
                 later = [self._on_other_values(function, inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
@@ -189,6 +188,14 @@ class Server:
         elif request.autocast:
             stack.enter_context(torch.autocast(self._device.type))
         return arguments
+
+    def _traced(
+        self, tracing: Tracing, run: Callable[[], Any], request: Request, trace: dict[str, Any]
+    ) -> Callable[[], Any]:
+        if request.trace == "timeline":
+            return functools.partial(tracing.timeline, run, self._device, trace)
+        depth = {"read": request.trace != "fingerprint", "disassemble": request.trace == "disassemble"}
+        return functools.partial(tracing.trace, run, self._project, self._device, trace, **depth)
 
     def _surveyed(self, request: Request) -> Message:
         if request.survey == "no":

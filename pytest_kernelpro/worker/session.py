@@ -1,6 +1,5 @@
 """Inside a worker: running the user's test in the copy of the project, up to the kernel."""
 
-import linecache
 import os
 import random
 import sys
@@ -18,18 +17,19 @@ from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
-from pytest_kernelpro.keys import CALL_HANDLER, without_parameters
+from pytest_kernelpro.keys import CALL_HANDLER, TARGET_VARIABLE, without_parameters
 from pytest_kernelpro.measure import clock
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, raised, server
 from pytest_kernelpro.worker.arena import Arena
+from pytest_kernelpro.worker.built_code import BuiltCode
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
 from pytest_kernelpro.worker.global_state import GlobalState
 from pytest_kernelpro.worker.stops import Stops, describe_call, export_inputs
 from pytest_kernelpro.worker.trace import Tracing
-from pytest_kernelpro.worker.tree import Redirect
+from pytest_kernelpro.worker.tree import Redirect, forget_modules_of
 
 # The outcome of a test that a job had no time for.
 OUT_OF_TIME = "it was not run"
@@ -51,7 +51,8 @@ class Host:
         self.tracing: Tracing | None = None
         self._redirect: Redirect | None = None
         sys.addaudithook(self._audit)
-        when_imported("triton", triton_adapter.install)
+        if TARGET_VARIABLE not in os.environ:  # or else the gate installs it, with its stand-in for the driver
+            when_imported("triton", triton_adapter.install)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | os.PathLike):
@@ -65,9 +66,11 @@ class Host:
             test = _Test(self, message)
             self.tracing = self.tracing or (Tracing() if message["traces"] else None)
             self._enter(Path(message["root"]), test.tree, message)
+            builds = BuiltCode(test.tree) if message["reads_builds"] else None
             test.run()
             if test.next_message is None:
-                self.channel.send({"failure": test.failure, "outcomes": test.outcomes, "raised": test.raised})
+                ending = {"failure": test.failure, "outcomes": test.outcomes, "raised": test.raised}
+                self.channel.send(ending | {"built": builds.kernels() if builds else []})
             message = test.next_message or self.channel.receive()
 
     def _enter(self, root: Path, tree: Path, message: Message) -> None:
@@ -78,10 +81,7 @@ class Host:
         sys.path[:] = self._path
         cwd = Path(self._redirect.moved(message["cwd"]))
         os.chdir(cwd if cwd.is_relative_to(tree) else tree)
-        for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{tree}/"):
-                del sys.modules[name]
-        linecache.clearcache()
+        forget_modules_of(tree)
         self.opened, self.spawned = set(), False
 
 

@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import linecache
 import os
 import shutil
 import sys
@@ -75,6 +76,13 @@ def write_into(tree: Path, name: str, content: bytes) -> None:
     path.unlink(missing_ok=True)
     path.write_bytes(content)
     os.utime(path, (written, written))
+
+
+def forget_modules_of(tree: Path) -> None:
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{tree}/"):
+            del sys.modules[name]
+    linecache.clearcache()
 
 
 class Redirect(importlib.abc.MetaPathFinder):
