@@ -1,7 +1,9 @@
 """Counters from the real ncu, through whole runs."""
 
+import re
 import shutil
 import sys
+import textwrap
 
 import pytest
 
@@ -85,3 +87,29 @@ def test_a_patched_tree_is_counted(project, tmp_path):
 def test_the_doctor_tries_the_counters(project):
     done = project.command(sys.executable, "-c", "from pytest_kernelpro.cli import main; main(['doctor'])")
     assert "ok counters" in done.stdout, done.stdout + done.stderr
+
+
+def test_replies_are_refused_timed_tuned_and_counted(project):
+    marker = "@pytest.mark.kernelpro(optimize=True, reference=lambda x: x.T.contiguous())"
+    project.configure("screen_only = true\nproposers = ['tuner']\nstop_early = false")
+    project.write("kernel.py", "def flip(x):\n    return (x.T * 2 / 2).contiguous()\n")
+    project.write("test_kernel.py", f"{HEAD}{marker}\ndef test_flip(kernelpro):\n    kernelpro(kernel.flip, X())\n")
+    works = textwrap.dedent(STRIDED)
+
+    def prompts():
+        return sorted(project.root.glob("reports/kernelpro/prompts/*.prompt.md"))
+
+    project.run("--kernelpro-ask=3")
+    codes = works.replace("0, 1024)", "0, 1000)"), works, works.replace("1024", "512")
+    for path, code in zip(prompts(), codes, strict=True):
+        path.with_name(path.name.replace(".prompt.", ".reply.")).write_text(f"FILE: kernel.py\n```python\n{code}```\n")
+    outcome = project.run("--kernelpro-tell", "--kernelpro-builtins", "--kernelpro-ask=8")
+
+    refused, *others = outcome.test["candidates"]
+    later = "".join(path.read_text() for path in prompts()[3:])
+    assert "- the reference under torch.compile: " in prompts()[0].read_text()
+    assert refused["reason"].startswith("it does not compile: CompilationError"), outcome.output
+    assert any(each["proposer"] == "tuner" and each["parent"] in (2, 3) for each in others), outcome.output
+    assert outcome.output.count("reading the counters of") == 1, outcome.output
+    assert "# Times of this version\n- flip_kernel: " in later
+    assert re.search(r"times the sectors that its bytes need\. At `tl.store", later), later

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,39 +10,35 @@ from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
+from pytest_kernelpro.keys import JOURNAL_FOLDER
 from pytest_kernelpro.model import Candidate, CandidateOutcome, Ending, Search, Win
-from pytest_kernelpro.optimise import floors, proposer_choice
+from pytest_kernelpro.optimise import floors
 from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.energy_choice import EnergyChoice
-from pytest_kernelpro.optimise.feedback import feedback_on
+from pytest_kernelpro.optimise.exchange import Exchange
 from pytest_kernelpro.optimise.finalist import EnergyTerms, Finalist
 from pytest_kernelpro.optimise.given_diff import read_given
+from pytest_kernelpro.optimise.grower import DEFAULT_SECONDS as DEFAULT_SECONDS
+from pytest_kernelpro.optimise.grower import NEAR_ROOFLINE as NEAR_ROOFLINE
+from pytest_kernelpro.optimise.grower import SECONDS_WITH_A_MODEL as SECONDS_WITH_A_MODEL
+from pytest_kernelpro.optimise.grower import Grower
 from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
+from pytest_kernelpro.optimise.observation import Observation
 from pytest_kernelpro.optimise.problem import describe, identity
-from pytest_kernelpro.optimise.remote import cluster_for
 from pytest_kernelpro.optimise.run_budget import RunBudget
-from pytest_kernelpro.optimise.screening import Screener, patched_files, rejection
-from pytest_kernelpro.proposers.agent import Mailbox
+from pytest_kernelpro.optimise.screening import patched_files, rejection
+from pytest_kernelpro.optimise.yardsticks import time_yardsticks
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
-from pytest_kernelpro.proposers.tuner import Tuner
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.report.files import slug
-from pytest_kernelpro.search import loop
 from pytest_kernelpro.search.journal import Journal
-from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
 from pytest_kernelpro.wording import counted, exception_line
 from pytest_kernelpro.worker.warm_parent import warm_parent
 
 _log = logging.getLogger(__name__)
-DEFAULT_SECONDS, SECONDS_WITH_A_MODEL = 60.0, 600.0
 MAX_FINALISTS = 3
-# A kernel at this share of its roofline has too little left to gain.
-NEAR_ROOFLINE = 0.9
-_PATIENCE = 8
-_REMEDY = (
-    "have a model rewrite it (ANTHROPIC_API_KEY, or `kernelpro ask`), or judge your own diff with --kernelpro-candidate"
-)
 
 
 def finalists(tree: Tree, energy_choice: EnergyChoice | None) -> Iterator[tuple[Node, bool]]:
@@ -79,25 +74,23 @@ class Optimiser:
         assert record.profile
         calls = [call for call in check.calls if call.name == record.name]
         kernels = record.own_kernels(check.inspection.kernels) or check.inspection.kernels
-        rules, profile = self._environment.rules, record.profile
-        diagnoses, raw = feedback_on(
-            rules, kernels, calls, record.metrics(), profile.roofline, profile, energy=self._settings.energy
-        )
-        original = Evaluation("not-faster", "the original", 1.0, diagnoses, raw)
+        self._original = Observation(kernels, calls, record.metrics(), record.profile)
+        original = Evaluation("not-faster", "the original", 1.0, was_counted=not self._settings.is_a_later_round)
+        original = self._original.added_to(original, self._environment.rules, energy=self._settings.energy)
         self._tree = Tree(original, greedy=self._settings.search == "greedy")
         self._notes: list[str] = []
         self._tokens = 0.0
         self._win: Win | None = None
         self._energy_choice: EnergyChoice | None = None
-        self._tuners: list[Tuner] = []
         self._ending: Ending = "complete"
         self._awaited: list[str] = []
         self._troubles: list[str] = []
+        self._answered: dict[str, int] = {}
 
     def run(self) -> tuple[Search, list[Candidate]]:
         began = device_lock.clock()
         try:
-            self._problem = describe(self._check, self._record)
+            self._problem = describe(self._check, self._record, self._callers)
             if self._may_compile:
                 warm_parent().preload(COMPILER_MODULES)
             with (
@@ -124,7 +117,11 @@ class Optimiser:
         notes = tuple(dict.fromkeys(self._notes))
         search = Search(self._record.name, summary, round(device_lock.clock() - began, 1), self._win, notes)
         search = dataclasses.replace(
-            search, ending=self._ending, awaited=tuple(dict.fromkeys(self._awaited)), troubles=tuple(self._troubles)
+            search,
+            ending=self._ending,
+            awaited=tuple(dict.fromkeys(self._awaited)),
+            troubles=tuple(self._troubles),
+            answered=self._answered,
         )
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
 
@@ -150,6 +147,7 @@ class Optimiser:
             at_s=round(node.at_s, 1),
             speedup=evaluation.speedup,
             verified=self._win is not None and self._win.candidate == node.id,
+            details=evaluation.details,
         )
 
     def _judge_given(self, harness: Harness, diff_file: str) -> str:
@@ -165,141 +163,63 @@ class Optimiser:
         settings, folder = self._settings, self._environment.report_folder
         stem = f"{slug(self._check.test_id, self._record.name)}-{identity(self._check, self._problem)}"
         original = self._tree.root.evaluation
-        with Journal(folder / "journal" / f"{stem}.jsonl", self._tree) as journal:
+        with Journal(folder / JOURNAL_FOLDER / f"{stem}.jsonl", self._tree) as journal:
             if earlier := len(self._tree.nodes) - 1:
                 self._notes.append(f"resumed from its journal, which held {counted(earlier, 'candidate')}")
             if settings.ask and any(launch.counters for launch in self._problem.profile.launches):
                 self._tree.root.evaluation = original
                 journal.amend(self._tree.root)  # so that later rounds can do without ncu
-            mailbox = Mailbox(folder / "prompts", stem, self._problem, self._tree, journal)
+            if settings.ask or (not settings.tell and (settings.uses_claude or settings.uses_command)):
+                self._take_up_yardsticks(harness, journal)
+            diagnoses = NodeDiagnoses(harness, self._problem, self._original, journal, self._notes)
+            self._grower = Grower(
+                harness, self._problem, self._tree, journal, diagnoses, self._run_budget, self._share, self._notes
+            )
             ending = ""
-            if settings.tell:
-                self._take_replies(harness, journal, mailbox)
-                self._verify_best(harness, journal)
-            elif not settings.ask:
-                ending = f"; the search stopped as {self._search_and_verify(harness, journal)}"
-            if settings.ask:
-                self._notes += [f"answer {path}" for path in mailbox.ask(settings.ask, settings.feedback)]
-            self._notes += mailbox.notes
-            self._awaited += [*mailbox.unusable, *(journal.asked if settings.ask else ())]
-            self._troubles += mailbox.unusable.values()
+            try:
+                if settings.ask or settings.tell:
+                    self._exchange(
+                        harness, journal, Exchange(harness, self._problem, self._tree, journal, stem, diagnoses)
+                    )
+                else:
+                    ending = f"; the search stopped as {self._search_and_verify(harness, journal)}"
+            finally:
+                self._ending, self._tokens = self._grower.ending, self._grower.tokens
+                self._troubles += self._grower.troubles
         found = f"{self._win.idea}: {claims.gain(self._win)}" if self._win else "no verified speed-up"
         found = "screened only, so nothing was verified" if settings.screen_only else found
         return f"{found}, from {counted(len(self._tree.nodes) - 1, 'candidate')}{ending}"
 
-    def _take_replies(self, harness: Harness, journal: Journal, mailbox: Mailbox) -> None:
-        screener = Screener(harness, self._problem.sources, self._tree, diagnose=True)
-        search = loop.SearchLoop(
-            self._tree, [], screener, loop.Budget(math.inf, 0), lambda node: self._on_node(journal, node)
-        )
-        for node, proposal in mailbox.replies():
-            search.add(node, proposal)
-        screener.close()
+    def _take_up_yardsticks(self, harness: Harness, journal: Journal) -> None:
+        if journal.yardsticks_us is None:
+            compiles = {"compiles_original": self._times_compiler, "compiles_reference": self._wants_compiler}
+            journal.note_yardsticks(time_yardsticks(harness, self._notes, **compiles))
+        self._problem = dataclasses.replace(self._problem, yardsticks_us=journal.yardsticks_us or {})
+
+    def _exchange(self, harness: Harness, journal: Journal, exchange: Exchange) -> None:
+        """One round of ask and tell."""
+        settings, mailbox = self._settings, exchange.mailbox
+        if settings.tell:
+            exchange.take_replies(self._grower.on_node)
+        if settings.builtins:
+            self._grower.search_between_prompts()
+        if settings.tell:
+            self._verify_best(harness, journal)
+        self._notes += [*mailbox.verdicts(), *mailbox.notes]
+        if settings.ask:
+            self._notes += [f"answer {path}" for path in exchange.ask()]
+        self._awaited += [*mailbox.unusable, *(journal.asked if settings.ask else ())]
+        self._troubles += mailbox.unusable.values()
+        self._answered = {name: node.id for name, node in mailbox.answered.items()}
 
     def _search_and_verify(self, harness: Harness, journal: Journal) -> str:
-        stopped = self._search(harness, journal)
+        stopped = self._grower.search()
         self._verify_best(harness, journal)
         is_settled = self._win and not floors.is_beaten(self._problem.profile, self._win)
-        if self._ending == "at-the-roofline" and not is_settled and not self._settings.screen_only:
-            stopped = self._search(harness, journal, after_a_refusal=True)
+        if self._grower.ending == "at-the-roofline" and not is_settled and not self._settings.screen_only:
+            stopped = self._grower.search(after_a_refusal=True)
             self._verify_best(harness, journal)
         return stopped
-
-    def _search(self, harness: Harness, journal: Journal, *, after_a_refusal: bool = False) -> str:
-        settings = self._settings
-        ledger = Ledger(
-            "the kernel's",
-            settings.max_tokens,
-            math.inf if settings.max_dollars is None else settings.max_dollars,
-            settings.price or (0.0, 0.0),
-            self._run_budget.ledger,
-            journal.tokens_spent,
-            journal.dollars_spent,
-        )
-        with device_lock.idle():  # tracing takes seconds, and runs nothing
-            quick, obstacles = proposer_choice.built_in(self._problem, settings)
-        quick += proposer_choice.from_plugins(self._environment.hook, self._problem, settings)
-        self._tuners = [proposer for proposer in quick if isinstance(proposer, Tuner)]
-        writers = proposer_choice.writers(self._problem, settings, ledger)
-        if not quick and not writers and len(self._tree.nodes) == 1:
-            raise NotChecked(f"{'; '.join(obstacles) or 'no proposer is switched on'}; {_REMEDY}")
-        self._notes += obstacles if quick else []
-        names = [proposer.name for proposer in (*writers, *quick)]
-        terms = repr((names, settings.budget, settings.max_candidates, settings.max_tokens, settings.max_dollars))
-        terms += "" if self._stops_early else " to the end"
-        if journal.finished_with == terms and not after_a_refusal:
-            return "it had been done before, and the kernel is unchanged"
-
-        def on_node(node: Node) -> None:
-            self._on_node(journal, node)
-            journal.spend(tokens=ledger.tokens, dollars=ledger.dollars)
-
-        screener = Screener(harness, self._problem.sources, self._tree, diagnose=bool(writers))
-        budget = self._budget(journal, bool(writers))
-        if after_a_refusal:
-            budget = dataclasses.replace(budget, good_enough=math.inf)
-        before = len(self._tree.nodes)
-        with (
-            device_lock.idle(),  # the screener takes the lock for each candidate
-            cluster_for(harness, self._problem.sources, self._notes, diagnose=bool(writers)) as pool,
-        ):
-            if settings.ray_address and not pool:
-                self._notes.append("no device of the cluster could be used, so the search ran here")
-            search = loop.SearchLoop(
-                self._tree, [*writers, *quick], screener, budget, on_node, device_lock.clock, pool=pool
-            )
-            try:
-                while journal.unjudged and search.seconds_left > 0 and len(self._tree.nodes) <= budget.candidates:
-                    search.add(*journal.unjudged.popitem()[1])
-                stopped = search.run()
-            finally:
-                for writer in writers:
-                    writer.model.stop()
-                screener.close()
-                self._spend(search.elapsed_s, len(self._tree.nodes) - before)
-        for parent, proposal in search.unjudged:
-            journal.postpone(parent, proposal)
-        # Time in which a proposer failed, for want of a good key or a network, is not the kernel's to pay.
-        seconds = journal.seconds_spent + (search.elapsed_s if len(self._tree.nodes) > before else 0)
-        journal.spend(seconds=seconds, tokens=ledger.tokens, dollars=ledger.dollars)
-        if not search.was_hampered and not self._run_budget.is_limited:
-            journal.finish(terms)
-        self._notes += search.notes
-        self._troubles += search.troubles
-        self._ending = search.ending
-        self._tokens = ledger.tokens
-        return stopped
-
-    def _spend(self, seconds: float, candidates: int) -> None:
-        self._run_budget.seconds -= seconds
-        self._run_budget.candidates -= candidates
-        self._share = (self._share[0] - seconds, self._share[1] - candidates)
-
-    @property
-    def _stops_early(self) -> bool:
-        """At the roofline, or with no gain in speed lately, there may still be energy to save."""
-        return self._settings.stop_early and not self._problem.saves_energy
-
-    def _budget(self, journal: Journal, has_model: bool) -> loop.Budget:
-        profile, settings = self._problem.profile, self._settings
-        floor_us = profile.roofline.floor_us if profile.roofline else 0
-        good_enough = NEAR_ROOFLINE * profile.median_us / floor_us if floor_us else math.inf
-        default = SECONDS_WITH_A_MODEL if has_model else DEFAULT_SECONDS
-        seconds = (default if settings.budget is None else settings.budget) - journal.seconds_spent
-        candidates = min(settings.max_candidates, len(self._tree.nodes) - 1 + self._share[1])
-        if not self._stops_early:
-            return loop.Budget(min(seconds, self._share[0]), int(candidates))
-        # A floor that the kernel already beats is no floor: the call does less than its inputs suggest.
-        return loop.Budget(
-            min(seconds, self._share[0]), int(candidates), good_enough if good_enough > 1.1 else math.inf, _PATIENCE
-        )
-
-    def _on_node(self, journal: Journal, node: Node) -> None:
-        journal.add(node)
-        result = f"{node.speedup:.2f}×" if node.evaluation.works else node.evaluation.outcome
-        best = max(other.speedup for other in self._tree.nodes)
-        where = f"{self._record.name} #{node.id} at {node.at_s:.0f} s (best {best:.2f}×)"
-        self._environment.say(f"{where}: {result}, {node.proposal.idea}")
 
     def _verify_best(self, harness: Harness, journal: Journal) -> None:
         if self._settings.screen_only:
@@ -322,7 +242,7 @@ class Optimiser:
         journal.amend(node)
         if not self._win:
             self._notes.append(f"the verifier turned down #{node.id}: {node.evaluation.reason}")
-        narrower = next(filter(None, (tuner.narrowed(node.proposal) for tuner in self._tuners if is_vetoed)), None)
+        narrower = self._grower.narrowed(node.proposal) if is_vetoed else None
         if narrower and not any(other.proposal.diff == narrower.diff for other in self._tree.nodes):
             journal.add(child := self._tree.add(node, narrower, screened, self._tree.nodes[-1].at_s))
             self._verify_or_narrow(harness, journal, child, may_tie=may_tie)
@@ -357,7 +277,11 @@ class Optimiser:
         except KernelProError as error:
             verdict = rejection(error)
         node.evaluation = dataclasses.replace(
-            node.evaluation, outcome=verdict.outcome, reason=verdict.reason, speedup=verdict.speedup
+            node.evaluation,
+            outcome=verdict.outcome,
+            reason=verdict.reason,
+            speedup=verdict.speedup,
+            details=verdict.details,
         )
         return finalist is not None and finalist.is_vetoed
 
@@ -366,11 +290,15 @@ class Optimiser:
         return self._times_compiler or (self._problem.is_plain_pytorch and not self._settings.candidate)
 
     @property
-    def _times_compiler(self) -> bool:
-        """Whether to time torch.compile beside a finalist. On a CPU that costs half a minute, so only for a review."""
+    def _wants_compiler(self) -> bool:
+        """Whether to time torch.compile too. On a CPU that costs half a minute, so only for a review."""
         by_default = self._record.device.type == "cuda" or self._settings.pr
-        wanted = by_default if self._settings.against_compile is None else self._settings.against_compile
-        return wanted and self._problem.is_plain_pytorch and (self._problem.profile.operators or 0) <= MAX_OPERATORS
+        return by_default if self._settings.against_compile is None else self._settings.against_compile
+
+    @property
+    def _times_compiler(self) -> bool:
+        is_short = (self._problem.profile.operators or 0) <= MAX_OPERATORS
+        return self._wants_compiler and self._problem.is_plain_pytorch and is_short
 
     def _is_worth_compiling(self, node: Node) -> bool:
         return self._times_compiler and (node.proposal.proposer != "fusion" or bool(node.proposal.state.get("step")))

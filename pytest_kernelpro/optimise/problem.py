@@ -11,12 +11,17 @@ from pytest_kernelpro import tools
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.optimise.call_words import arguments_in_words, reference_in_words
+from pytest_kernelpro.optimise.callers import Callers, function_of
+from pytest_kernelpro.optimise.observation import times_in
 from pytest_kernelpro.patch import read_source
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.wording import duration
 
 # Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
 _GENERATION = 3
+_MOST_OTHER_CALLS = 30
 
 
 def source_names(check: Check, record: KernelCall) -> list[str]:
@@ -36,8 +41,9 @@ def source_names(check: Check, record: KernelCall) -> list[str]:
     return names
 
 
-def describe(check: Check, record: KernelCall) -> Problem:
+def describe(check: Check, record: KernelCall, callers: Callers | None = None) -> Problem:
     environment, project = check.watch.environment, check.watch.environment.project
+    reference = None if record.is_launch else check.watch.settings.reference
     assert record.profile
 
     def from_root(path: str) -> str:
@@ -64,7 +70,20 @@ def describe(check: Check, record: KernelCall) -> Problem:
         toolchain=_toolchain(record.device),
         outline=record.call.outline,
         findings=tuple(check.advice()),
+        times=times_in(record.timeline),
+        other_calls=_other_calls(check, record, callers) if callers else (),
+        reference=reference_in_words(reference, project) if reference else "",
     )
+
+
+def _other_calls(check: Check, record: KernelCall, callers: Callers) -> tuple[str, ...]:
+    """The slowest first."""
+    function = function_of(check, record)
+    times = {words: us for _, used in callers.usage for called, words, us in used.calls if called == function}
+    times.pop(arguments_in_words(record), None)
+    lines = [f"{words}: {duration(times[words])}" for words in sorted(times, key=lambda words: -times[words])]
+    rest = lines[_MOST_OTHER_CALLS:]
+    return (*lines[:_MOST_OTHER_CALLS], *([f"and {len(rest)} quicker ones"] if rest else []))
 
 
 def _described(name: str, value: object) -> str:

@@ -20,11 +20,10 @@ from pytest_kernelpro.errors import (
     Wrong,
     details_of,
 )
-from pytest_kernelpro.jsonable import from_json
-from pytest_kernelpro.model import CallLaunches, CandidateOutcome, Comparison, Kernel
+from pytest_kernelpro.model import CandidateOutcome, Comparison
 from pytest_kernelpro.optimise import races
-from pytest_kernelpro.optimise.feedback import feedback_on
 from pytest_kernelpro.optimise.harness import Harness
+from pytest_kernelpro.optimise.observation import Observation
 from pytest_kernelpro.patch import apply_diff, check_paths, read_source
 from pytest_kernelpro.proposers.source_edits import parse
 from pytest_kernelpro.report import claims
@@ -122,37 +121,48 @@ class Screener:
             files = patched_files(harness, proposal.diff, self._sources)
         except KernelProError as error:
             return rejection(error)
-        if self._added - files.keys():  # a worker can only put back files that the project has
-            harness.release(self._worker)
-            self._worker = None
-        self._added = files.keys() - set(self._sources)
+        self._make_way_for(files)
         worker = self.warm_up()
         try:
             with worker.time_limit(deadline - device_lock.clock()):
-                return self._screen_warm_or_afresh(worker, files)
+                _load_warm_or_afresh(worker, files)
+                return self._screen(worker)
         except KernelProError as error:
             # Whatever it did to its process must not be held against the next candidate.
             if isinstance(error, Wrong):
                 worker.discard_process()
             return rejection(error)
 
-    def warm_up(self) -> Worker:
-        """Raises NotChecked if the original gives nothing to judge candidates by."""
+    def observe(self, proposal: Proposal, time_us: float, deadline: float) -> Observation:
+        """A candidate that has been screened, or the original, now with its listings."""
+        harness = self._harness
+        files = patched_files(harness, proposal.diff, self._sources) if proposal.diff else {}
+        self._make_way_for(files)
+        with (
+            device_lock.shared(harness.record.device),
+            (worker := self._started()).time_limit(deadline - device_lock.clock()),
+        ):
+            _load_warm_or_afresh(worker, files)
+            worker.run(harness.hidden.base, Request())  # a first call may tune or compile
+            return self._observation(
+                worker, worker.run(harness.hidden.base, Request(trace="disassemble")).trace, time_us
+            )
+
+    def _make_way_for(self, files: Mapping[str, str]) -> None:
+        if self._added - files.keys():  # a worker can only put back files that the project has
+            self.close()
+        self._added = files.keys() - set(self._sources)
+
+    def _started(self) -> Worker:
         harness = self._harness
         self._worker = self._worker or harness.worker("candidates", job=dataclasses.replace(harness.job, traces=True))
-        harness.set_up()
         return self._worker
 
-    def _screen_warm_or_afresh(self, worker: Worker, files: Mapping[str, str]) -> Evaluation:
-        worker.load(files)
-        try:
-            worker.wait_until_ready()
-        except KernelRaised:
-            if worker.loads == 1:
-                raise
-            worker.discard_process()  # some modules cannot be imported twice, such as those that register operators
-            worker.load(files)
-        return self._screen(worker)
+    def warm_up(self) -> Worker:
+        """Raises NotChecked if the original gives nothing to judge candidates by."""
+        worker = self._started()
+        self._harness.set_up()
+        return worker
 
     def _screen(self, worker: Worker) -> Evaluation:
         harness = self._harness
@@ -166,21 +176,35 @@ class Screener:
         comparison, is_faster = likely_gain(
             lambda: races.alone(harness, arms, _ROUNDS, _SECONDS), harness.settings.min_gain
         )
-        diagnoses, raw = self._feedback(trace, comparison) if self._diagnose else ((), "")
-        reason = f"{in_words(comparison)} in screening"
-        return Evaluation(
-            "faster" if is_faster else "not-faster", reason, comparison.speedup, diagnoses, raw, trace["fingerprint"]
+        evaluation = Evaluation(
+            "faster" if is_faster else "not-faster",
+            f"{in_words(comparison)} in screening",
+            comparison.speedup,
+            fingerprint=trace["fingerprint"],
         )
+        if not self._diagnose:
+            return evaluation
+        return self._observation(worker, trace, comparison.new_us).added_to(evaluation, harness.watch.environment.rules)
 
-    def _feedback(self, trace: dict[str, Any], comparison: Comparison) -> tuple[tuple[str, ...], str]:
-        record = self._harness.record
-        return feedback_on(
-            self._harness.watch.environment.rules,
-            [from_json(Kernel, kernel) for kernel in trace["kernels"]],
-            [from_json(CallLaunches, call) for call in trace["calls"]],
-            record.metrics() | {"time_us": comparison.new_us, "operator_bytes": trace["operator_bytes"]},
-            record.profile.roofline if record.profile else None,
+    def _observation(self, worker: Worker, trace: dict[str, Any], time_us: float) -> Observation:
+        harness, record = self._harness, self._harness.record
+        with device_lock.exclusive(record.device):
+            timeline = worker.run(harness.hidden.base, Request(trace="timeline")).trace
+        return Observation.of_a_candidate(
+            record, harness.watch.environment.arch_of(record.device), trace | timeline, time_us
         )
 
     def close(self) -> None:
         self._harness.release(self._worker)
+        self._worker = None
+
+
+def _load_warm_or_afresh(worker: Worker, files: Mapping[str, str]) -> None:
+    worker.load(files)
+    try:
+        worker.wait_until_ready()
+    except KernelRaised:
+        if worker.loads == 1:
+            raise
+        worker.discard_process()  # some modules cannot be imported twice, such as those that register operators
+        worker.load(files)

@@ -1,13 +1,14 @@
 """What proposers are told about the kernel. It holds no input values, hidden or not."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_kernelpro.capture.call import CallOutline
 from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.model import Finding, Profile
 from pytest_kernelpro.proposers.source_edits import function_at
+from pytest_kernelpro.search.tree import Times
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,15 @@ class Problem:
     findings: tuple[Finding, ...] = ()
     # Whether energy is the second objective.
     saves_energy: bool = False
+    # Whether the time to beat is that of the forward and the backward pass together.
+    times_backward: bool = False
+    times: Times = field(default_factory=dict)
+    # The arguments of the function's other calls, each with its time.
+    other_calls: tuple[str, ...] = ()
+    # The source or the name of the test's reference.
+    reference: str = ""
+    # What PyTorch takes for the same call, by a description of each version.
+    yardsticks_us: dict[str, float] = field(default_factory=dict)
 
     @property
     def function(self) -> ast.FunctionDef | None:

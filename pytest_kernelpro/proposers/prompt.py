@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_kernelpro.patch import apply_diff, without_mark
 from pytest_kernelpro.proposers.problem import Problem
-from pytest_kernelpro.search.tree import Node, Tree
+from pytest_kernelpro.search.tree import Node, Times, Tree
 from pytest_kernelpro.target import Target
 from pytest_kernelpro.wording import duration
 
@@ -24,6 +24,11 @@ _ENERGY = (
     "wins, even if it is only as fast as the original. Energy goes to DRAM traffic, sectors that are fetched and not "
     "used, spills, and every instruction that is executed."
 )
+_BACKWARD = (
+    "This is a training call. The backward pass is timed with the forward pass, and the time above is their sum. "
+    "A fast path has to compute the gradients too."
+)
+_OTHER_CALLS = "Other calls, on which it must stay right and get no slower:"
 
 BUILD_EXAMPLE = '''\
 @functools.cache
@@ -145,8 +150,11 @@ def build(problem: Problem, node: Node, tree: Tree, plan: dict[str, Any], feedba
         )
     else:
         parts.append(f"# Mode: repair\nThis version was rejected as {evaluation.outcome}: {evaluation.reason[:2000]}")
+        parts += [_fenced(evaluation.details, "text")] if evaluation.details else []
     if node.parent:
         parts += [f"Its idea: {node.proposal.idea}", _files(changed)]
+    if node.parent and evaluation.works and evaluation.times:
+        parts.append("\n".join(["# Times of this version", *_times(problem, evaluation.times)]))
     if feedback == "diagnoses" and evaluation.diagnoses:
         parts.append("# Diagnosis of this version\n" + "\n".join(f"- {line}" for line in evaluation.diagnoses))
     elif feedback == "raw" and evaluation.raw_metrics:
@@ -165,6 +173,7 @@ def build(problem: Problem, node: Node, tree: Tree, plan: dict[str, Any], feedba
 def _task(problem: Problem) -> str:
     profile = problem.profile
     lines = [f"# Task\nMake `{problem.name}` faster. It takes {duration(profile.median_us)} on {profile.device}."]
+    lines += [_BACKWARD] if problem.times_backward else []
     target = Target(problem.arch)
     if gpu := target.card:
         lines.append(
@@ -174,18 +183,47 @@ def _task(problem: Problem) -> str:
     lines += [_ENERGY] if problem.saves_energy else []
     lines += [f"Write {_LANGUAGES[problem.language]}.", f"Installed: {', '.join(problem.toolchain)}."]
     lines += ["The test calls it with:", *(f"- {line}" for line in problem.inputs)]
+    if problem.other_calls:
+        lines += [_OTHER_CALLS, *(f"- {line}" for line in problem.other_calls)]
+    if problem.times:
+        lines += ["", "# Times of the original", *_times(problem, problem.times)]
+    if yardsticks := sorted(problem.yardsticks_us.items(), key=lambda item: item[1]):
+        lines += [
+            "",
+            "# PyTorch on the same call, best first",
+            *(f"- {name}: {duration(us)}" for name, us in yardsticks),
+        ]
+    if problem.reference:
+        lines += [
+            "",
+            "# The reference",
+            "The test compares the result with this.",
+            _fenced(problem.reference, "python"),
+        ]
     lines += ["", "# The original", "You may change only these files, and add files beside them.", ""]
     return "\n".join((*lines, _files(problem.sources)))
 
 
+def _times(problem: Problem, times: Times) -> list[str]:
+    lines = [
+        f"- {name[:120]}: {duration(total_us)}" + (f" in {count} calls" if count > 1 else "")
+        for name, (count, total_us) in times.items()
+    ]
+    return lines if Target(problem.arch).is_gpu else ["Of PyTorch's operators, each timed alone:", *lines]
+
+
 def _files(texts: dict[str, str]) -> str:
-    blocks = []
-    for name, text in texts.items():
-        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-        language = {".py": "python", ".cu": "cuda"}.get(PurePosixPath(name).suffix, "cpp")
-        plain = without_mark(text).replace("\r\n", "\n").rstrip().encode(errors="replace").decode()
-        blocks.append(f"FILE: {name}\n{fence}{language}\n{plain}\n{fence}")
-    return "\n\n".join(blocks)
+    languages = {".py": "python", ".cu": "cuda"}
+    return "\n\n".join(
+        f"FILE: {name}\n{_fenced(text, languages.get(PurePosixPath(name).suffix, 'cpp'))}"
+        for name, text in texts.items()
+    )
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    plain = without_mark(text).replace("\r\n", "\n").rstrip().encode(errors="replace").decode()
+    return f"{fence}{language}\n{plain}\n{fence}"
 
 
 def _memory(tree: Tree) -> list[str]:

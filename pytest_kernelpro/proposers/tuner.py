@@ -19,9 +19,10 @@ _NAME = "tuner"
 _Plan = dict[str, Config]
 
 
-def _plan_of(proposal: Proposal) -> _Plan:
+def _plan_of(proposal: Proposal, base: int) -> _Plan:
     state = proposal.state
-    return {**state.get("kept", {}), state["kernel"]: state["config"]} if proposal.proposer == _NAME and state else {}
+    is_own = proposal.proposer == _NAME and state and state.get("base", 0) == base
+    return {**state.get("kept", {}), state["kernel"]: state["config"]} if is_own else {}
 
 
 def _family(node: Node) -> Iterator[Node]:
@@ -35,8 +36,9 @@ class Tuner:
 
     concurrency = 0
 
-    def __init__(self, problem: Problem, site: LaunchSite) -> None:
-        self.name, self._problem, self._kernel = _NAME, problem, site.kernel
+    def __init__(self, problem: Problem, site: LaunchSite, base: int = 0) -> None:
+        """`base` is the node whose sources and launches the problem has."""
+        self.name, self._problem, self._kernel, self._base = _NAME, problem, site.kernel, base
         self._launch = LaunchSettings(problem, site)
         self._launches = {site.kernel: self._launch}
         if next(self._worth_trying(self._first_options()), None) is None:
@@ -54,9 +56,11 @@ class Tuner:
         return filter(self._launch.space.allows, map(self._launch.effective, options))
 
     def _next_plan(self, node: Node) -> _Plan | None:
-        plan = _plan_of(node.proposal)
-        *_, root = node.lineage()
-        tried = [(each, _plan_of(each.proposal)) for each in _family(root)]
+        root = next((above for above in node.lineage() if above.id == self._base), None)
+        if root is None:
+            return None
+        plan = _plan_of(node.proposal, self._base)
+        tried = [(each, _plan_of(each.proposal, self._base)) for each in _family(root)]
         options: Iterable[Config]
         if node is root:
             options = self._first_options()
@@ -88,14 +92,18 @@ class Tuner:
                 f"launch {kernel} with {', '.join(f'{knob}={value}' for knob, value in config.items())}"
                 for kernel, config in plan.items()
             )
-            state = {"kernel": self._kernel, "config": plan[self._kernel]} | ({"kept": kept} if kept else {})
+            state: dict[str, object] = {"kernel": self._kernel, "config": plan[self._kernel]} | (
+                {"kept": kept} if kept else {}
+            )
+            if self._base:
+                idea, state = f"#{self._base}, and {idea}", state | {"base": self._base}
             return Proposal(self.name, idea, self._diff(plan, Reach.SIMILAR), state)
 
         return propose
 
     def narrowed(self, proposal: Proposal) -> Proposal | None:
         """The same settings for fewer calls, or None if it is not this tuner's or lets in the searched call only."""
-        plan = _plan_of(proposal)
+        plan = _plan_of(proposal, self._base)
         if not plan or proposal.state["kernel"] != self._kernel:
             return None
         for reach in Reach:
@@ -114,4 +122,4 @@ class Tuner:
             if kernel not in self._launches:
                 self._launches[kernel] = LaunchSettings(self._problem, self._problem.sites[order.index(kernel)])
             self._launches[kernel].edit(draft, plan[kernel], reach)
-        return make_diff(self._problem.root, draft.results())
+        return make_diff(self._problem.root, (self._problem.sources if self._base else {}) | draft.results())
