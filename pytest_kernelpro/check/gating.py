@@ -22,6 +22,7 @@ from pytest_kernelpro.metrics import is_gpu
 from pytest_kernelpro.model import CallLaunches, Finding, Reading, TestOutcome, TestResult
 
 _NOT_RECORDED = "what it runs is not in the baseline; record it with --kernelpro-update"
+_LEFT_TO_THE_SEARCH = "`kernelpro tell --ask` reads them only for its prompts"
 _NOTHING_SEEN = (
     "no kernel of the project was seen. For library kernels or PyTorch code use the kernelpro fixture or region(); "
     "for C or C++, name the built file with binaries="
@@ -62,7 +63,8 @@ class Check:
         for record in watch.calls:
             record.place_on_roofline(inspection.kernels, may_round=watch.settings.precision not in (None, "fp32"))
             if record.profile and record.device.type == "cuda":
-                why = why_not_counted(record.profile, watch.settings, rules, asked=watch.used_fixture) or NOT_YET_READ
+                why = why_not_counted(record.profile, watch.settings, rules, asked=watch.used_fixture)
+                why = why or (_LEFT_TO_THE_SEARCH if watch.settings.is_a_later_round else NOT_YET_READ)
                 record.profile = dataclasses.replace(record.profile, why_no_counters=why)
 
         if not self.baseline:
