@@ -95,10 +95,11 @@ def test_rounds_through_files(ablate, tmp_path):
         for feedback in ("diagnoses", "raw", "none"):
             (tmp_path / f"prompts/{feedback}-{number}.reply.md").write_text("2")
         status, output, runs = ablate(*flags)
-        # No ncu after the first round, and no verification before the last.
+        # No ncu in the last round or for no feedback, and no verification before the last.
+        assert len(runs) == 3
         assert [(run["counters"], run["screen_only"], run["stop_early"]) for run in runs] == [
-            (False, not number, False)
-        ] * 3
+            (not number and run["feedback"] != "none", not number, False) for run in runs
+        ]
     assert status == 0 and output.count("(2 of 2) |") == 3 and "Answer each" not in output and not ablate(*flags)[2]
     assert "has gone to 2 candidates" in ablate(*flags, "--candidates", "1")[1]
     assert "was begun with settings" in ablate(*flags, "--set", "min_gain=0.1")[1]

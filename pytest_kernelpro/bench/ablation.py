@@ -96,8 +96,7 @@ class Ablation:
 
     def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> Trial:
         to_ask = min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
-        # Only a prompt about the original shows counters, and the journal keeps them from the first round.
-        counts = trial.arm.feedback != "none" and not (self.per_round and (trial.speedups or trial.waiting))
+        counts = trial.arm.feedback != "none" and (to_ask > 0 or not self.per_round)  # only prompts show them
         project = self._suite_of(
             trial.arm,
             max_candidates=self.budget,
@@ -105,7 +104,8 @@ class Ablation:
             screen_only=not self.verifies or to_ask > 0,
             counters=counts and self.suite.settings.get("counters", False),
         ).write_project(task, outlook)
-        flags = ["--kernelpro-tell", *([f"--kernelpro-ask={to_ask}"] if to_ask else [])] if self.per_round else []
+        flags = [f"--kernelpro-ask={to_ask}"] if to_ask else []
+        flags += ["--kernelpro-tell"] if self.per_round and (trial.waiting or not to_ask) else []
         for name in trial.waiting:
             shutil.copyfile(self.exchange / (name + _REPLY), project / REPORT / "prompts" / (name + _REPLY))
         status = run_pytest(project, flags)
