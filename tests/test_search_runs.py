@@ -244,6 +244,7 @@ def test_ask_and_tell(project, scratch):
         assert done.returncode == 0, done.stdout
         return done.stdout, sorted(project.root.glob("reports/kernelpro/prompts/*.prompt.md"))
 
+    project.configure("screen_only = true")  # test_agent_rounds.py goes on to a patch
     _, (first, second) = kernelpro("ask", "test_kernel.py")
     assert "# Mode: first draft" in first.read_text() and "implement number 2" in second.read_text()
     Path(str(first).replace(".prompt.", ".reply.")).write_bytes(reply(GOOD).replace("\n", "\r\n").encode("utf-8-sig"))
@@ -251,7 +252,7 @@ def test_ask_and_tell(project, scratch):
 
     output, prompts = kernelpro("tell", "--ask", "2")
 
-    assert project.patches and "mend it and tell again" in output and len(prompts) == 3
+    assert ".reply.md is #1, faster: " in output and "mend it and tell again" in output and len(prompts) == 3
     assert "# Mode: optimise" in prompts[2].read_text() and "return a @ b" in prompts[2].read_text()
 
 
