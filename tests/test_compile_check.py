@@ -8,7 +8,7 @@ from test_agent_rounds import kernelpro
 
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.model import Profile
+from pytest_kernelpro.model import Profile, Roofline
 from pytest_kernelpro.optimise.compile_first import CompileFirst
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.proposers import prompt, stored_task
@@ -43,10 +43,10 @@ def matmul(a, b):
 """
 
 
-def as_a_gpu_left_it(project, feedback="diagnoses"):
+def as_a_gpu_left_it(project, feedback="diagnoses", roofline=None):
     """The report folder of an `ask` on sm_90, before its prompts."""
     sources = {"matmul.py": project.copy("matmul").read("matmul.py")}
-    profile, tools_there = Profile("matmul", "H100", 500, ()), ("triton 3.6.0+there",)
+    profile, tools_there = Profile("matmul", "H100", 500, (), roofline), ("triton 3.6.0+there",)
     problem = Problem(project.root, "matmul", sources, None, (), "sm_90", profile, toolchain=tools_there)
     task = stored_task.StoredTask(TEST, "stem", problem, ORIGINAL, feedback, "tree", 90.0)
     stored_task.save(project.root / "reports/kernelpro/prompts/matmul.task.json", task)
@@ -92,6 +92,12 @@ def test_cuda_that_is_built_as_the_prompt_shows_is_read_or_refused(project):
     assert built["verdict"] == "compiles" and built["kernels"][0]["spills"] != "none", built
     assert refused["verdict"] == "does-not-compile" and 'kernel.cu(6): error: identifier "hold"' in refused["reason"]
     assert "c[threadIdx.x] = hold[0];" in refused["details"]
+
+
+def test_a_memory_bound_kernel_is_not_told_to_use_tensor_cores(project):
+    answer(project, scalar(as_a_gpu_left_it(project, roofline=Roofline("memory-bound", 0, 1e9, 1e15, 3e12, 300))))
+    said = kernelpro(project, "check")
+    assert "thread registers" in said and "KP101" not in said
 
 
 def test_a_task_with_no_feedback_gets_only_the_verdict(project):

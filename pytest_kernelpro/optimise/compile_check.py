@@ -10,7 +10,7 @@ from typing import Literal
 
 from pytest_kernelpro.errors import ConfigError, KernelProError
 from pytest_kernelpro.keys import GATE_ONLY, TARGET_VARIABLE, WORKER_REPORT_FOLDER, WORKER_VARIABLE
-from pytest_kernelpro.model import Finding, Kernel
+from pytest_kernelpro.model import Kernel
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, failure_of
 from pytest_kernelpro.report.files import read_results
 from pytest_kernelpro.search.tree import Evaluation
@@ -26,10 +26,8 @@ class Compilation:
     verdict: Verdict
     reason: str = ""
     details: str = ""
-    # Those that the gate saw, with its findings; and those in the libraries that were built.
+    # Those that the gate saw, and those in the libraries that were built.
     kernels: tuple[Kernel, ...] = ()
-    findings: tuple[Finding, ...] = ()
-    built: tuple[Kernel, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -75,10 +73,9 @@ def _outcome(worker: Worker, seconds: float) -> Compilation:
         return Compilation("not-checked", failure_of(test_id, ending.outcomes) or "the gate did not watch the test")
     named = {kernel.name for kernel in result.kernels}
     built = tuple(kernel for kernel in ending.built if kernel.name not in named)
-    advice = tuple(finding for finding in result.findings if finding.kind == "advice")
-    seen = Compilation("compiles", "", "", result.kernels, advice, built, result.reasons)
+    seen = Compilation("compiles", kernels=(*result.kernels, *built), notes=result.reasons)
     if failure := next((f.message for f in result.findings if f.blocks), ""):
         return dataclasses.replace(seen, verdict="fails", reason=failure)
-    if not (result.kernels or built or result.calls):
+    if not (seen.kernels or result.calls):
         return Compilation("not-checked", "; ".join(result.reasons) or failure_of(test_id, ending.outcomes))
     return seen

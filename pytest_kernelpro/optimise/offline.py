@@ -137,9 +137,13 @@ def _as_told(task: StoredTask, arch: str, rules: Rulebook, reply: Reply, compile
     )
     if task.feedback == "none":
         return told
-    traits = [(k.name, k.reading.traits | k.reading.facts) for k in (*compiled.kernels, *compiled.built)]
+    traits = [(k.name, k.reading.traits | k.reading.facts) for k in compiled.kernels]
     kernels = tuple({"name": name} | {key: each[key] for key in _SHOWN_TRAITS if key in each} for name, each in traits)
-    advice = (*compiled.findings, *advice_on(rules, compiled.built, [], [])) if task.feedback == "diagnoses" else ()
+    # The original's roofline says which rules matter. Its times say nothing of a reply.
+    profile = task.problem.profile
+    untimed = {name: value for name, value in profile.metrics.items() if name in ("arch", "input_bits")}
+    profiles = [dataclasses.replace(profile, metrics=untimed)]
+    advice = advice_on(rules, compiled.kernels, [], profiles) if task.feedback == "diagnoses" else ()
     findings = tuple(f"{each.code} {each.name}, {finding_in_words(each, rules)}" for each in advice)
     return dataclasses.replace(told, kernels=kernels, findings=findings)
 
