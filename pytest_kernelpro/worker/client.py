@@ -1,5 +1,6 @@
 """The judge's handle on a worker."""
 
+import dataclasses
 import math
 import os
 import shutil
@@ -19,12 +20,15 @@ from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
 from pytest_kernelpro.errors import KernelRaised, OutOfTime, PatchError, WorkerDied, WorkerError, WorkerTimeout
+from pytest_kernelpro.jsonable import from_json
+from pytest_kernelpro.model import Kernel
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.verify.runner import Request, Run
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.arena import Arena, Slot, new_descriptor, plan
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.process import Process, let_others_time
+from pytest_kernelpro.worker.raised import Raised
 from pytest_kernelpro.worker.tree import copy_project, write_into
 
 _POOL_SIZE = 3
@@ -58,9 +62,20 @@ class Job:
     but: tuple[str, ...] = ()
     # With this no test starts after so long, and the project's own -m and -k hold.
     seconds: float | None = None
+    # Whether to read the machine code of the libraries that the tests build.
+    reads_builds: bool = False
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
+
+
+@dataclass(frozen=True)
+class TestsEnding:
+    # Why each test or file did not pass, or "" if it did.
+    outcomes: dict[str, str]
+    # The first exception that failed one.
+    raised: Raised | None
+    built: tuple[Kernel, ...]
 
 
 def _described(inputs: Inputs, slots: Mapping[str, Slot]) -> Message:
@@ -125,6 +140,7 @@ class Worker:
             write_into(self.tree, name, content)
         self._files, self._state, self.loads = files, "loading", self.loads + 1
         job = self.job
+        self._process.take_output()  # or an earlier candidate's errors would be taken for this one's
         self._process.signal(signal.SIGCONT)
         self._process.send(
             {
@@ -141,6 +157,7 @@ class Worker:
                 "subject": job.subject,
                 "changed": list(files),
                 "traces": self.job.traces,
+                "reads_builds": job.reads_builds,
             }
         )
         return self
@@ -181,15 +198,21 @@ class Worker:
         self._state = "idle"
         reply = self._next_stop(self.job.timeout_s + _START_S * (self.loads == 1))
         if "shapes" not in reply:
-            raise KernelRaised(
-                f"did not get as far as the kernel: {reply.get('failure') or 'the test passed without it'}"
-            )
+            raised = self._raised_in(reply) or Raised(reply.get("failure") or "the test passed without it")
+            raise KernelRaised(f"did not get as far as the kernel: {raised.line}", details=raised.details)
         self._state = "ready"
         for name, shape in self.job.shapes.items():
             if reply["shapes"].get(name) != shape:
                 raise PatchError(
                     f"in the copy of the project, {name} has shape {reply['shapes'].get(name)}, not {shape}"
                 )
+
+    def _raised_in(self, reply: Message) -> Raised | None:
+        printed = self._process.take_output().replace(f"{self.tree}/", "")
+        try:
+            return from_json(Raised, reply["raised"]).with_printed(printed) if reply.get("raised") else None
+        except TypeError as error:
+            raise WorkerDied(f"sent an unreadable answer: {error}") from None
 
     def test_failure(self, timeout_s: float) -> str | None:
         """For a job with no subject: why the test did not pass."""
@@ -198,10 +221,14 @@ class Worker:
 
     def test_outcomes(self, timeout_s: float) -> dict[str, str]:
         """For a job with `tests`: why each test or file did not pass, or "" if it did."""
-        outcomes = self._next_stop(timeout_s).get("outcomes")
-        if not isinstance(outcomes, dict):
-            raise WorkerDied("sent an unreadable answer")
-        return {test: str(failure) for test, failure in outcomes.items()}
+        return self.tests_ending(timeout_s).outcomes
+
+    def tests_ending(self, timeout_s: float) -> TestsEnding:
+        reply = self._next_stop(timeout_s)
+        try:
+            return dataclasses.replace(from_json(TestsEnding, reply), raised=self._raised_in(reply))
+        except TypeError:
+            raise WorkerDied("sent an unreadable answer") from None
 
     def finish(self) -> str:
         """Let the process exit by itself, and give its last output."""
@@ -301,10 +328,10 @@ class Worker:
         # Stopped between calls, it can neither work ahead nor take cores from the process that is being timed.
         if not on_gpu:
             self._process.signal(signal.SIGSTOP)
-        if "raised" in reply:
+        if "raised" in reply and (raised := self._raised_in(reply)):
             if reply["fatal"]:
                 self._process.end()
-            raise (WorkerDied if reply["fatal"] else KernelRaised)(f"raised {reply['raised']}")
+            raise (WorkerDied if reply["fatal"] else KernelRaised)(f"raised {raised.line}", details=raised.details)
         if reply.get("unused"):
             raise PatchError(
                 f"the test never imports, reads or builds {reply['unused'][0]}, so the change cannot be checked"
