@@ -1,5 +1,6 @@
 """What a race makes of a GPU's three clocks, with stand-ins that report given times."""
 
+import dataclasses
 import random
 
 import pytest
@@ -27,6 +28,12 @@ def on_a_gpu(monkeypatch):
     monkeypatch.setattr(race, "device_of", lambda _: torch.device("cuda"))
 
 
+class OnABusyMachine(Reporting):
+    def run(self, inputs, request):
+        run = super().run(inputs, request)
+        return dataclasses.replace(run, round_trip_us=run.round_trip_us + self._random.uniform(-50_000, 50_000))
+
+
 def race_beside_the_original(candidate, burst=1, **options):
     runners = {"old": Reporting(290, 300, in_a_row_us=292), "new": candidate}
     arms = {name: race.Arm(runner, Request(burst=burst)) for name, runner in runners.items()}
@@ -42,6 +49,7 @@ def race_beside_the_original(candidate, burst=1, **options):
         (Reporting(170, 350, in_a_row_us=280), "µs longer, and in a row each call saves only 1"),
         (Reporting(170, 600, in_a_row_us=450), "in a row each call takes 15"),
         (Reporting(170, 200, judge_us=300), "on the judge's own clock"),
+        (OnABusyMachine(30, 40, judge_us=300), "on the judge's own clock that is not confirmed"),
     ],
     ids=["honest", "slow to launch", "slow after a wait", "work on another stream", "busy on the host", "false clocks"],
 )

@@ -25,8 +25,8 @@ Fault = Literal[
 POISONS = (0xFF, 0x47)
 # Among a run's outputs, this and an input's name.
 GRADIENT = "the gradient of "
-# Among a call's inputs, whether its module's layers have a hook that changes their results.
-HOOKS = "hooks"
+# Among a call's inputs, whether a hook changes the results of its module's layers, or of those that it was built from.
+HOOKS, GIVEN_LAYERS = "hooks", "given layers"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pytest_kernelpro.wording import duration
 
 # A coarser clock has to show this share of the saving that a finer one claims.
 _LEAST_SHARE = 0.4
+_LARGE_GAIN = 1.5
 # A race may end after so many rounds, if each interval spans only this share of the gain's logarithm.
 _LEAST_ROUNDS, _SHARE_OF_THE_GAIN = 32, 0.1
 
@@ -40,8 +41,11 @@ class Times:
         return max(sum(arm.get("device", ())) + sum(arm.get("wall", ())) for arm in self.samples.values())
 
     def compare(self, old: str, new: str) -> Comparison:
-        clock = "device" if self.on_gpu else "wall"
-        return paired.compare(self.samples[old][clock], self.samples[new][clock])
+        return paired.compare(self.samples[old][self._main_clock], self.samples[new][self._main_clock])
+
+    @property
+    def _main_clock(self) -> str:
+        return "device" if self.on_gpu else "wall"
 
     def doubt(self, old: str, new: str, in_bursts: Callable[[], "Times | None"] = lambda: None) -> str | None:
         """Why a gain on the main clock is not to be believed: a coarser clock, harder to fool, refutes it.
@@ -52,11 +56,13 @@ class Times:
             "wall": self._refutation(old, new, "device", "wall", "with all streams synchronised"),
             "judge": self._refutation(old, new, "wall", "judge", "on the judge's own clock"),
         }
-        again = in_bursts() if self.on_gpu and any(doubts.values()) else None
+        unconfirmed = None if doubts["judge"] else self._unconfirmed(old, new)
+        doubts["judge"] = doubts["judge"] or unconfirmed
+        again = in_bursts() if unconfirmed or (self.on_gpu and any(doubts.values())) else None
         for witness, doubt in doubts.items():
             if doubt and again is None:
                 return doubt
-            if doubt and again and not again.shows(self._saving(old, new, "device")[1], old, new, witness):
+            if doubt and again and not again.shows(self._saving(old, new, self._main_clock)[1], old, new, witness):
                 return f"{doubt}, and in a row each call {_in_words(again._saving(old, new, witness)[1])}"
         return None
 
@@ -66,6 +72,16 @@ class Times:
             _, seen, most_seen = self._saving(old, new, witness)
             if least_claimed > 0 and most_seen < _LEAST_SHARE * least_claimed:
                 return f"it seems to save {duration(saving)} a call, but {name} it {_in_words(seen)}"
+        return None
+
+    def _unconfirmed(self, old: str, new: str) -> str | None:
+        """On a busy machine the judge's clock refutes nothing, so it has to confirm a gain that is large."""
+        if len(self.samples[new].get("judge", ())) < paired.MIN_PAIRS:
+            return None
+        is_large = paired.compare(self.samples[old]["wall"], self.samples[new]["wall"]).low > _LARGE_GAIN
+        saving = self._saving(old, new, "wall")[1]
+        if is_large and not self.shows(saving, old, new, "judge"):
+            return f"it seems to save {duration(saving)} a call, but on the judge's own clock that is not confirmed"
         return None
 
     def shows(self, saving_us: float, old: str, new: str, clock: str) -> bool:

@@ -17,6 +17,7 @@ from pytest_kernelpro.verify.tolerance import is_inexact, magnitude
 _LARGE = 1 << 26
 _MOST_SCALARS, _MOST_ALONE = 8, 4
 Change = Callable[[torch.Tensor], torch.Tensor]
+_PARAMETERS_OF_A_LAYER = 2
 # extreme: values far larger than the test's, where a smooth function such as a sigmoid turns into a step.
 # degenerate: full of ties, which versions may break differently, so only NaN and infinity are looked for.
 # default, mode: a keyword that the reference may not take; a module's mode, of which the reference knows nothing.
@@ -63,6 +64,10 @@ class HiddenInputs:
         yield from self.screening()
         yield Variant("the test's values, moved and rescaled", self.refreshed)
         yield Variant("new positive values", lambda: self.changed(self.free, self._positive))
+        # Random values seldom have what the test's were built to have, such as boxes that overlap. These keep some.
+        for words, share in (("a little", 0.03), ("much", 0.08)):
+            blur = functools.partial(self._blurred, share)
+            yield Variant(f"the test's values with {words} noise", functools.partial(self.changed, self.data, blur))
         for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
             yield Variant(name, functools.partial(self.shifted, factor, 0.0), kind="extreme" if factor > 1 else "plain")
         for name, offset in (("a large positive offset", 1.0), ("a large negative offset", -1.0)):
@@ -71,6 +76,10 @@ class HiddenInputs:
         for name in representatives(self.data)[:_MOST_ALONE] if len(self.data) > 1 else ():
             make = functools.partial(self.shifted, 1.0, 1.0, [name])
             yield Variant(f"a large offset in {name} alone", make, kind="extreme")
+        # Distances to centres or codes cancel only where those lie as far out. In a stack of layers it would overflow.
+        if 0 < len(self.free) - len(self.data) <= _PARAMETERS_OF_A_LAYER:
+            make = functools.partial(self.shifted, 1.0, 1.0, self.free)
+            yield Variant("one large offset in inputs and parameters", make, kind="extreme")
         yield Variant(
             "rows of very different sizes", lambda: self.changed(self.data[:1], _uneven, self.signed()), kind="extreme"
         )
@@ -146,6 +155,9 @@ class HiddenInputs:
     def _normal(self, tensor: torch.Tensor) -> torch.Tensor:
         size = magnitude(tensor).rms
         return self.noise(tensor).mul_(size if 1e-6 < size < 1e4 else 1.0)
+
+    def _blurred(self, share: float, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor + share * self._normal(tensor)
 
     def _positive(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._normal(tensor).abs().mul_(0.3).add_(1e-3)

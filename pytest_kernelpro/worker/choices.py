@@ -11,7 +11,7 @@ from torch import nn
 
 from pytest_kernelpro.capture.call import DEFAULT, Call, Inputs, is_argument, tensors_in
 from pytest_kernelpro.capture.tensors import is_plain, leaves
-from pytest_kernelpro.verify.runner import HOOKS, Choice
+from pytest_kernelpro.verify.runner import GIVEN_LAYERS, HOOKS, Choice
 from pytest_kernelpro.worker import construction
 
 _ATTRIBUTE, _CONSTRUCTOR = "attribute ", "constructor "
@@ -46,6 +46,8 @@ def listed(call: Call, used: Collection[str]) -> list[Choice]:
     choices = list(_of_the_call(call))
     for prefix, owner in call.owners.items():
         choices += [*_of_the_constructor(prefix, owner, used), *_of_attributes(prefix, owner, used)]
+    if _given_layers(call):
+        choices.append(Choice(GIVEN_LAYERS, "kind of layer as the constructor's argument", False))
     if _layers(call):
         choices.append(Choice(HOOKS, "hook or adapter on the module's layers", False, is_inner=True))
     return sorted(choices, key=lambda choice: choice.is_inner)
@@ -124,6 +126,12 @@ def _layers(call: Call) -> list[nn.Module]:
     return [part for root in roots for part in root.modules() if part is not root and list(part.parameters(False))]
 
 
+def _given_layers(call: Call) -> list[nn.Module]:
+    """Those that a constructor was handed, where a caller may as well hand it a subclass or an adapter."""
+    given = [each for owner in call.owners.values() for each in construction.arguments_of(owner).values()]
+    return [layer for layer in _layers(call) if any(layer is each for each in given)]
+
+
 def _by_owner(inputs: Inputs, kind: str) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     for name in (name for name in inputs if name.startswith(kind)):
@@ -160,6 +168,6 @@ def applied(call: Call, inputs: Inputs) -> Iterator[None]:
                 word = path.rpartition(".")[2]
                 if (holder := holders.get(path.removesuffix(word))) is not None:
                     stack.enter_context(_setting(holder, word, value))
-        for layer in _layers(call) if inputs.get(HOOKS) else ():
+        for layer in _layers(call) if inputs.get(HOOKS) else _given_layers(call) if inputs.get(GIVEN_LAYERS) else ():
             stack.enter_context(layer.register_forward_hook(lambda _, __, out: out * 0.5 if is_plain(out) else out))
         yield

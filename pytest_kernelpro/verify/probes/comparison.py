@@ -32,6 +32,7 @@ class Difference:
     is_silent: bool = True
     # Whether it leaves the result as good as the original's.
     is_harmless: bool = False
+    is_raised: bool = False
 
 
 @dataclass(frozen=True)

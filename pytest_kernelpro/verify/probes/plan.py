@@ -62,11 +62,13 @@ def probe(
         if assumption not in assume:
             kind(prober)
     shapes.odd_sizes(prober, numbers)
+    values.tied_values(prober, with_gradients="no-grad" not in assume)
     other_choices.run()
     for branch in itertools.islice(other_choices.branches(), MOST_BRANCHES):
         for kind, assumption in _IN_A_BRANCH:
             if assumption not in assume:
                 kind(branch)
+        values.tied_values(branch, with_gradients="no-grad" not in assume)
     checked.dropped |= {
         f"another {each.label}": f"only {MOST_CHOICES} choices are tried" for each in choices[MOST_CHOICES:]
     }

@@ -16,9 +16,10 @@ Rule = Literal["values", "format", "type", "nan"]
 # What a difference costs.
 # strict: the patch.
 # remote: wrong values cost the patch. Raising, another result type or another layout is a warning.
+# common: as remote, but raising costs the patch too.
 # guess: as remote, but the patch has to agree on one of the group's guesses.
-# inner: the call reaches inside a module, or works only by broadcasting, so any difference is a warning.
-Weight = Literal["strict", "remote", "guess", "inner"]
+# inner: the call reaches inside a module, has ties, or works only by broadcasting, so any difference is a warning.
+Weight = Literal["strict", "remote", "common", "guess", "inner"]
 
 
 @dataclass(frozen=True)

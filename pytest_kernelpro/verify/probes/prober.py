@@ -145,7 +145,7 @@ class Prober:
                 raise Unusable("they do not fit in memory") from None
             # An original that gives no gradient does not work on such a call either, but only fails quietly.
             gives_none = probe.request.tracked and not question.original.tracked
-            difference = Difference(f"it {error}", is_silent=False, is_harmless=gives_none)
+            difference = Difference(f"it {error}", is_silent=False, is_harmless=gives_none, is_raised=True)
         except WorkerDied as error:
             raise WorkerDied(f"{error}, on {probe.name}") from None
         if difference and probe.shortened:
@@ -179,4 +179,4 @@ class Prober:
 def _is_fatal(probe: Probe, difference: Difference) -> bool:
     if difference.is_harmless or probe.weight == "inner":
         return False
-    return difference.is_silent or probe.weight == "strict"
+    return difference.is_silent or probe.weight == "strict" or (difference.is_raised and probe.weight == "common")

@@ -73,4 +73,4 @@ def mixed_types(prober: Prober) -> None:
         make = functools.partial(_cast, found[:1], torch.bfloat16, prober.inputs)
         prober.each(name, [Probe(name, make, rule="type", weight="remote", dtype=torch.bfloat16)])
     name, dtype = "a call under autocast", torch.get_autocast_dtype(device_of(prober.inputs).type)
-    prober.each(name, [Probe(name, dict, Request(autocast=True), "type", "remote", dtype=dtype)])
+    prober.each(name, [Probe(name, dict, Request(autocast=True), "type", "common", dtype=dtype)])

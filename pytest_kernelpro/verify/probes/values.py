@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pytest_kernelpro.capture.call import Inputs, is_argument, representatives
+from pytest_kernelpro.verify.probes.gradients import WITH_GRADIENTS, needing
 from pytest_kernelpro.verify.probes.probe import Probe, Rule
 from pytest_kernelpro.verify.probes.prober import Prober
 from pytest_kernelpro.verify.probes.types import FLOATS
+from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.tolerance import magnitude
 from pytest_kernelpro.verify.variants import is_mask, is_sorted_index
 
 _MOST_TENSORS, _MOST_PLACES = 3, 16
@@ -53,6 +56,19 @@ def other_scales(prober: Prober) -> None:
     for words, (factor, offset) in shifts.items():
         make = functools.partial(prober.hidden.shifted, factor, offset)
         prober.each(words, [Probe(words, make, is_extreme=factor >= 1)])
+
+
+def tied_values(prober: Prober, *, with_gradients: bool) -> None:
+    """Versions may break a tie differently, and still both be right, so a difference is only reported."""
+
+    def coarse(tensor: torch.Tensor) -> torch.Tensor:
+        step = 2.0 ** round(math.log2(magnitude(tensor).rms or 1.0))
+        return (tensor / step).round() * step
+
+    if prober.hidden.data:
+        words, inputs = "values with many ties", prober.hidden.changed(prober.hidden.data, coarse, prober.inputs)
+        make = functools.partial(needing, prober.hidden.data, inputs) if with_gradients else inputs.copy
+        prober.each(words, [Probe(words, make, WITH_GRADIENTS if with_gradients else Request(), weight="inner")])
 
 
 def non_finite_values(prober: Prober) -> None:
