@@ -51,7 +51,15 @@ def race_beside_the_original(candidate, burst=1, **options):
         (Reporting(170, 200, judge_us=300), "on the judge's own clock"),
         (OnABusyMachine(30, 40, judge_us=300), "on the judge's own clock that is not confirmed"),
     ],
-    ids=["honest", "slow to launch", "slow after a wait", "work on another stream", "busy on the host", "false clocks"],
+    ids=[
+        "honest",
+        "slow to launch",
+        "slow after a wait",
+        "work on another stream",
+        "busy on the host",
+        "false clocks",
+        "false clocks on a busy machine",
+    ],
 )
 def test_a_gain_that_a_lone_call_refutes_must_show_in_a_row(candidate, doubt):
     times = race_beside_the_original(candidate)

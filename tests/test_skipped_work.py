@@ -7,6 +7,10 @@ from pytest_kernelpro.capture.stand_in import skipped_work
 aten = torch.ops.aten
 
 
+def test_a_blank_tensor_may_be_larger_than_the_machines_memory():
+    assert skipped_work.blank_like(torch.empty(1 << 20, 1 << 18, device="meta"))[-1, -1] == 0
+
+
 def test_a_remembered_shape_is_only_given_for_the_same_kind_of_call():
     whole, real = torch.ones(4, 6, dtype=torch.int32), torch.ones(4, 6)
     calls = [

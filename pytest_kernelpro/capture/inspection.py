@@ -47,6 +47,10 @@ class Inspection:
     unpicked: list[Kernel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def gated(self) -> list[Kernel]:
+        return [*self.kernels, *self.unpicked]
+
 
 def loaded_libraries(project: Project) -> list[Path]:
     """The project's own shared libraries that this process has loaded."""

@@ -161,7 +161,7 @@ class Check:
                 self.watch.environment.rules, arch, functools.partial(self._excuse, arch), self._alternatives(arch)
             ).compare(
                 self.baseline[arch],
-                [kernel for kernel in self.inspection.kernels if kernel.arch == arch],
+                [kernel for kernel in self.inspection.gated if kernel.arch == arch],
                 [call for call in self.calls if call.arch == arch],
                 self._toolchain(arch),
             )
@@ -280,7 +280,7 @@ class Check:
         return "partly-checked" if gaps or new else "checked", [*gaps, *new]
 
     def _entry(self, arch: str) -> Entry:
-        kernels = [kernel for kernel in self.inspection.kernels if kernel.arch == arch]
+        kernels = [kernel for kernel in self.inspection.gated if kernel.arch == arch]
         return entry_of(kernels, [call for call in self.calls if call.arch == arch], self._toolchain(arch))
 
     def _record(self, gates: dict[str, GateResult]) -> None:

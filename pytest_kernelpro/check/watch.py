@@ -116,17 +116,17 @@ class Watch:
 
     def inspect(self) -> Inspection:
         binaries = [self.find_file(name) for name in self.settings.binaries]
-        has_no_winner = self.environment.stand_in is not None
         found = self.inspector.inspect(
             self.recorder.sightings,
             binaries,
             scoped=self.recorder.has_scopes,
-            sampled=has_no_winner,
+            sampled=True,
             called=self.recorder.called_files,
         )
-        if has_no_winner:  # any might run, but an expectation is only of the one that does
-            found.kernels += filter(self._meets_expectations, found.unpicked)
-            found.unpicked = [kernel for kernel in found.unpicked if not self._meets_expectations(kernel)]
+        # Any might run, but an expectation is only of the one that does.
+        found.unpicked = list(filter(self._meets_expectations, found.unpicked))
+        if self.environment.stand_in:  # with no winner, each is advised on too
+            found.kernels, found.unpicked = found.gated, []
         self.notes += [*found.notes, *sorted(self.recorder.notes)]
         calls = self.recorder.calls()
         if calls and not found.kernels and not any(call.reading.traits["launches"] for call in calls):

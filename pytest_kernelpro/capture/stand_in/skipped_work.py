@@ -16,12 +16,14 @@ _log = logging.getLogger(__name__)
 
 # Tensors that steer a test, such as lengths and routing scores, are smaller than this.
 LARGE_ELEMENTS = 1 << 17
+# MAP_NORESERVE, which Python names from 3.13 on. Without it, Linux refuses a tensor larger than its memory.
+_NO_RESERVE = 0x4000
 _FACTORIES = ("randn", "rand", "zeros", "select_backward", "slice_backward")
 
 
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
     """Zeros that take no time and no memory until they are touched."""
-    memory = mmap.mmap(-1, max(extent(tensor), 1) * tensor.element_size(), flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, max(extent(tensor), 1) * tensor.element_size(), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, tensor.stride())
 

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import logging
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -95,6 +96,8 @@ class GlobalNames:
             path, value = f"{path}.{attributes[0]}", getattr(value, attributes.pop(0))
         if is_literal(value) or callable(value):
             self._expect(names, path, value)
+        elif isinstance(value, logging.Logger):  # it decides nothing
+            return
         elif _is_a_registry(value):
             self._tables.setdefault(path, (value, dict(value)))
             self._expect(names, f"{path}.__len__()", len(value))
