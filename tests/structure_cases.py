@@ -124,7 +124,10 @@ CASES = {
     ),
     "routing": (lambda: layers.routing, normal((0, 20))),
     "threshold-by-top-k": (lambda: layers.keep_the_largest, lambda n: [(torch.randn(2, n, 100) * 8).round()]),
-    "depthwise-behind-a-state": (lambda: layers.causal_convolution, normal((2, 6, 0), (2, 6, 3), (6, 4), (6,))),
+    "depthwise-behind-a-state": (
+        lambda: layers.causal_convolution,
+        lambda n: normal((1, 2, 0), (1, 2, 3), (2, 4), (2,))(2 if n == 3 else 2100),
+    ),
     "convolution-behind-padding": (lambda: layers.padded_convolution, normal((1, 4, 0, 6), (16, 2, 2, 3))),
     "masked-scatter": (lambda: layers.store_in_cache, cached),
     "short-middle-sum": (lambda: layers.sum_of_experts, normal((0, 4, 50))),

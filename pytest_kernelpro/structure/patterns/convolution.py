@@ -70,6 +70,11 @@ class _SlidingKernel(Fused):
     def may_reduce(self, dims: tuple[int, ...]) -> bool:
         return False
 
+    @property
+    def _compiled_in(self) -> tuple[str, ...]:
+        """The axes whose strides are constants of the kernel."""
+        return ("channel",)
+
     def _parts(self, names: Names, body: Body) -> dict[str, Any]:
         sliding = self.sliding
         letters = [direction.letter for direction in sliding.directions]
@@ -79,7 +84,7 @@ class _SlidingKernel(Fused):
             *(f"out_{letter}" for letter in letters),
             *(f"in_{letter}" for letter in letters),
         ]
-        parts = launch_parts(body, dict(enumerate(sizes)), constant=("channel",))
+        parts = launch_parts(body, dict(enumerate(sizes)), constant=self._compiled_in)
         # What was 1 in the trace has no index in the kernel.
         parts["guards"] += [f"{sizes[dim]} == 1" for dim, size in enumerate(self.sizes) if size == 1]
         if sliding.extension and not is_constant(amounts := padding_of(sliding.extension)):
@@ -187,6 +192,10 @@ class ChannelWindow(_SlidingKernel):
     def runs(self) -> list[tuple[int, ...]]:
         return [self.whole[2:], self._source_frame[2:]]
 
+    @property
+    def _compiled_in(self) -> tuple[str, ...]:
+        return super()._compiled_in if len(self.sliding.directions) > 1 else ()
+
     def operands_of(self, node: Node) -> Iterator[tuple[Node, Frame]]:
         return iter([(self.sliding.source, self._source_frame)]) if node is self.anchor else super().operands_of(node)
 
@@ -195,6 +204,7 @@ class ChannelWindow(_SlidingKernel):
         # Wide loads pay only where every tap is aligned. Otherwise a warp should read one stretch of a row.
         wide = [(1024, 8, True)] if (along.taps, along.stride, along.padding) == (1, 1, 0) else []
         narrow = [(1024, 8, False), (512, 4, False), (256, 2, False)]
+        narrow += [(2048, 16, False)] if len(self.sliding.directions) == 1 else []
         ordered = (*wide, *(narrow if along.stride == 1 and self.sliding.taps <= 16 else narrow[::-1]))
         return [{"block": block, "per_thread": per_thread, "wide": is_wide} for block, per_thread, is_wide in ordered]
 

@@ -15,7 +15,7 @@ from pytest_kernelpro.structure.patterns.convolution import FLOPS_PER_BYTE
 from pytest_kernelpro.structure.python_text import Names
 
 # In a deeper product one more pass over the result costs less than cuBLAS's lead.
-_DEEPEST = 2048
+_DEEPEST = 512
 # With fewer tiles than this, cuBLAS has kernels that split the depth.
 _LEAST_TILES, _TILE = 64, 128
 

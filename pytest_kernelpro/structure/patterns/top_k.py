@@ -76,7 +76,7 @@ class TopK(Region):
         return size_in_bytes(self._source)
 
     def configs(self) -> list[Config]:
-        return [{"tile": tile, "per_thread": per_thread} for tile, per_thread in ((512, 16), (256, 8), (2048, 32))]
+        return [{"tile": tile, "per_thread": per_thread} for tile, per_thread in ((256, 8), (512, 16), (256, 4))]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
         return render(
