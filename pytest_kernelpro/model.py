@@ -151,6 +151,10 @@ class Profile:
     metrics: dict[str, Value] = field(default_factory=dict)
     launches: tuple[Launch, ...] = ()
     why_no_counters: str = ""
+    # If so, its times, timeline and roofline are of both passes. `operators` are always the forward pass's.
+    times_backward: bool = False
+    # Those that only the backward pass launches. No baseline holds them.
+    backward_kernels: tuple[Kernel, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,8 @@ class Comparison:
     old_us: float
     new_us: float
     pairs: int
+    # Whether each time is that of the forward and the backward pass together.
+    times_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -243,6 +249,9 @@ class Verification:
     # Where the blocks of the original begin that no input reached, as file:line.
     unreached: tuple[str, ...] = ()
     test_passes_on_zeros: bool = False
+    # Of a training call: what the forward pass keeps for the backward pass, besides its inputs and results.
+    kept_bytes: int | None = None
+    original_kept_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -64,13 +64,14 @@ class Counting:
             if record.profile and record.awaits_counters:
                 symbols = tuple(launch.symbol for launch in launches_to_count(record.profile))
                 wanted = WantedCall(check.test_id, record.subject, symbols)
-                builds = {symbol: self._builds(check, symbol) for symbol in symbols}
+                builds = {symbol: self._builds(check, record, symbol) for symbol in symbols}
                 calls[place] = _Call(record.profile, weakref.ref(record), record.device, wanted, builds, test_seconds)
         self._tests[check.test_id] = calls, check.watch.settings.waive
         self._waiting += calls.values()
 
-    def _builds(self, check: Check, symbol: str) -> list[tuple[bytes, str]]:
-        own = [s for s in check.watch.recorder.sightings if s.symbol == symbol and s.origin in ("triton", "cuda")]
+    def _builds(self, check: Check, record: KernelCall, symbol: str) -> list[tuple[bytes, str]]:
+        sightings = (*check.watch.recorder.sightings, *record.backward_sightings)
+        own = [s for s in sightings if s.symbol == symbol and s.origin in ("triton", "cuda")]
         found = ((seen.code or self._environment.cubin_of(symbol), seen.file) for seen in own)
         return [(code, file) for code, file in found if isinstance(code, bytes)]
 

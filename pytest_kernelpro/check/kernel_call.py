@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,11 @@ import torch
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, tensors_in
 from pytest_kernelpro.capture.frontends import cupti
+from pytest_kernelpro.capture.frontends.frontend import Sighting
 from pytest_kernelpro.capture.frontends.launch_site import LaunchSite
 from pytest_kernelpro.capture.project import code_of
 from pytest_kernelpro.capture.tensors import is_plain, leaves, same_bits, write
+from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.measure.clock import sample_times, time_us
 from pytest_kernelpro.measure.gaps import launches_of, length_us, timeline_metrics
 from pytest_kernelpro.measure.launch_class import classified
@@ -52,6 +54,11 @@ class KernelCall:
     rewritten_bytes: int = 0
     looks_elementwise: bool = False
     notes: list[str] = field(default_factory=list)
+    forward_operators: int = 0
+    # Of a training call, whose work, times and timeline are then those of both passes.
+    backward: Backward | None = None
+    backward_sightings: list[Sighting] = field(default_factory=list)
+    backward_kernels: tuple[Kernel, ...] = ()
 
     def __post_init__(self) -> None:
         self.device, self.code = device_of(self.inputs), code_of(self.call.function)
@@ -77,6 +84,20 @@ class KernelCall:
         with self.call.using(copied(self.inputs)) as (args, kwargs):
             return around(lambda: (function or self.call.function)(*args, **kwargs))
 
+    def take_up_backward(self) -> None:
+        try:
+            self.backward = None if self.is_launch else Backward.of(self.call, self.inputs)
+        except Exception as error:  # the test has not asked for a backward pass
+            _log.debug("the backward pass raised", exc_info=True)
+            raised = exception_line(error, 200)
+            self.notes.append(f"only the forward pass of {self.name} is timed: its backward pass raised {raised}")
+
+    def timed_on_copies(self) -> AbstractContextManager[Callable[[], Any]]:
+        return timed_call(self.call, copied(self.inputs), self._drawn_backward())
+
+    def _drawn_backward(self) -> Backward | None:
+        return self.backward and self.backward.drawn(0)
+
     @contextmanager
     def aid(self, name: str) -> Iterator[None]:
         """For what only advises. Neither the gate nor the search stops for want of it."""
@@ -87,9 +108,11 @@ class KernelCall:
             self.notes.append(f"{self.name} has no {name}: measuring it raised {exception_line(error, 200)}")
 
     def count(self, on_operator: Callable[[], None]) -> None:
+        """Of the forward pass, which is all that the gate sees."""
         working = copied(self.inputs)
         with self.call.using(working) as (args, kwargs):
             result, self.work = count_work(lambda: self.call.function(*args, **kwargs), on_operator)
+        self.forward_operators = len(self.work.operators)
         returned = list(tensors_in(leaves(result, "")).values())
         # An input that is handed back as it was, as for a backward pass, has not been written.
         kept = (t for name, t in tensors_in(working).items() if same_bits(t, self.inputs[name]))
@@ -102,6 +125,22 @@ class KernelCall:
         self.flops_by_shape = matmul_flops_from_shapes(tensors)
         self.looks_elementwise = looks_elementwise(tensors)
 
+    def count_backward(self) -> None:
+        """After `count`. What the pass reads again of the inputs is left out, since not every function has to."""
+        if (backward := self._drawn_backward()) is None:
+            return
+        with timed_call(self.call, copied(self.inputs), backward) as run:
+            passes, self.work = count_work(run)
+        gradients = tensors_in(passes.gradients).values()
+        self.bytes_moved += size_in_bytes([*backward.incoming, *gradients])
+        self.flops_by_shape *= 1 + sum(gradient.dim() == 2 for gradient in gradients)
+
+    def work_of(self, reference: Callable[..., Any]) -> Work:
+        """Over the same passes as the call's own."""
+        backward = self.backward and Backward.of(self.call, self.inputs, reference)
+        with timed_call(self.call, copied(self.inputs), backward and backward.drawn(0), reference) as run:
+            return count_work(run)[1]
+
     def _updated_in_place(self, after: Inputs) -> list[torch.Tensor]:
         """Inputs that are both read and written. A second call changes those again, and leaves a mere output alone."""
         changed = copied({name: t for name, t in tensors_in(after).items() if not same_bits(t, self.inputs[name])})
@@ -112,12 +151,12 @@ class KernelCall:
 
     def time(self, changed: Sequence[str]) -> None:
         """`changed` are the inputs that the call writes, which are put back each time."""
-        working = copied(self.inputs)
+        working, backward = copied(self.inputs), self._drawn_backward()
 
         def one_time() -> float:
             self._put_back(working, changed)
-            with self.call.using(working) as (args, kwargs):
-                return time_us(lambda: self.call.function(*args, **kwargs), self.device)
+            with timed_call(self.call, working, backward) as run:
+                return time_us(run, self.device)
 
         wait_for_imports()
         one_time()
@@ -128,14 +167,14 @@ class KernelCall:
     def trace(self, tracer: cupti.DriverTracer | None, changed: Sequence[str]) -> None:
         """Of a short call on a GPU the middle one of three timelines, since one hiccup of the host reads as a gap."""
         if self.device.type == "cpu" or min(self.samples_us) > _PROFILE_SECONDS * 1e6:
-            with device_lock.exclusive(self.device):
-                self.timeline = self.repeat(lambda run: timeline(run, self.device, tracer, None))
+            with device_lock.exclusive(self.device), self.timed_on_copies() as once:
+                self.timeline = timeline(once, self.device, tracer, None)
             return
-        working = copied(self.inputs)
+        working, backward = copied(self.inputs), self._drawn_backward()
 
         def run() -> None:
-            with self.call.using(working) as (args, kwargs):
-                self.call.function(*args, **kwargs)
+            with timed_call(self.call, working, backward) as once:
+                once()
 
         def warm_up() -> None:
             self._put_back(working, changed)
@@ -151,7 +190,7 @@ class KernelCall:
             write(working[name].detach(), self.inputs[name].detach())
 
     def own_kernels(self, kernels: Sequence[Kernel]) -> list[Kernel]:
-        return [kernel for kernel in kernels if kernel.name in self.kernel_names]
+        return [kernel for kernel in (*kernels, *self.backward_kernels) if kernel.name in self.kernel_names]
 
     def place_on_roofline(self, kernels: Sequence[Kernel], *, may_round: bool = False) -> None:
         """With `may_round`, the test allows lower precision, so tensor cores set the floor even if it uses none."""
@@ -172,10 +211,12 @@ class KernelCall:
             statistics.median(samples),
             samples,
             ceiling,
-            len(self.work.operators),
+            self.forward_operators,
             self.timeline[:MAX_SPANS],
             kernels=tuple(sorted(self.kernel_names)),
             launches=launches_of(self.timeline),
+            times_backward=self.backward is not None,
+            backward_kernels=self.backward_kernels,
         )
         metrics = self.metrics() | gaps | {"arch": arch_name(self.device)}
         self.profile = classified(dataclasses.replace(self.profile, metrics=metrics))

@@ -10,8 +10,7 @@ from pytest_kernelpro.errors import NotChecked, PatchError, WorkerError
 from pytest_kernelpro.model import Comparison, Finding
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.screening import in_words
-from pytest_kernelpro.verify.race import Arm, race
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.race import race
 from pytest_kernelpro.wording import duration
 
 _ROUNDS, _SECONDS = 150, 5.0
@@ -27,18 +26,20 @@ def time_against(check: Check, record: KernelCall, checkout: Path) -> tuple[Comp
             old, new = harness.worker("old", {}, source=checkout), harness.worker("new", {})
             try:
                 for worker in (old, new):  # a first call compiles, which needs no device to itself
-                    worker.run(harness.hidden.base, Request())
+                    worker.run(harness.hidden.base, harness.timed())
+                arms = {"old": harness.arm(old), "new": harness.arm(new)}
                 with device_lock.exclusive(record.device):
-                    times = race({"old": Arm(old), "new": Arm(new)}, harness.hidden.rescaled, _ROUNDS, _SECONDS)
+                    times = race(arms, harness.hidden.rescaled, _ROUNDS, _SECONDS)
             except (WorkerError, PatchError) as error:
                 raise NotChecked(f"{record.name} was not timed against {settings.against}: one side {error}") from None
             harness.release(old, new)
             comparison = times.compare("old", "new")
             if comparison.high >= 1 / (1 + settings.slowdown_threshold):
                 return comparison, None
+    passes = ", forward and backward" if comparison.times_backward else ""
     return comparison, check.watch.environment.rules.failure(
         SLOWER,
-        f"{record.name} takes {1 / comparison.speedup - 1:.0%} longer than at {settings.against}",
+        f"{record.name} takes {1 / comparison.speedup - 1:.0%} longer than at {settings.against}{passes}",
         subject=record.name,
         was=duration(comparison.old_us),
         now=f"{duration(comparison.new_us)}: {in_words(comparison)}",

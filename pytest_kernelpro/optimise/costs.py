@@ -1,4 +1,4 @@
-"""What a patch costs beside its gain: its first call, its speed on small inputs, and traits that the gate guards."""
+"""What a patch costs beside its gain: its first call, memory, speed on small inputs, and traits that are gated."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import shapes_in_words
 from pytest_kernelpro.errors import WorkerError, Wrong
-from pytest_kernelpro.measure import paired
 from pytest_kernelpro.model import Finding, JudgedCall
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.probes.shapes import batches
-from pytest_kernelpro.verify.race import Arm, race
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.race import race
 from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.worker.client import Worker
 
@@ -33,10 +31,17 @@ def first_call_seconds(harness: Harness, candidate: Worker) -> float:
     candidate.wait_until_ready()
     began = device_lock.clock()
     try:
-        candidate.run(harness.hidden.base, Request())
+        candidate.run(harness.hidden.base, harness.timed())
     except WorkerError as error:
         raise type(error)(f"{error}, on the test's own inputs") from None
     return round(device_lock.clock() - began, 1)
+
+
+def memory(harness: Harness, worker: Worker) -> tuple[int, int | None]:
+    """The peak of a warm call, and what a training call keeps between its passes."""
+    worker.run(harness.hidden.base, harness.timed())
+    run = worker.run(harness.hidden.base, harness.timed(measure_memory=True))
+    return run.peak_bytes, run.kept_bytes
 
 
 def _one_token(hidden: HiddenInputs) -> Iterator[dict[str, tuple[int, ...]]]:
@@ -52,15 +57,16 @@ def on_small_inputs(harness: Harness, original: Worker, candidate: Worker) -> Ju
     for shapes in _one_token(harness.hidden) if not harness.record.is_launch else ():
         if shapes == harness.hidden.shapes:
             return None
-        inputs, arms = harness.hidden.resized(shapes), {"original": Arm(original), "candidate": Arm(candidate)}
+        inputs = harness.hidden.resized(shapes)
+        arms = {"original": harness.arm(original), "candidate": harness.arm(candidate)}
         try:
             for worker in (original, candidate):
-                worker.run(inputs, Request())
+                worker.run(inputs, harness.timed())
             with device_lock.exclusive(harness.record.device):
                 times = race(arms, lambda: inputs, _ROUNDS, _SECONDS)  # noqa: B023
         except WorkerError:
             continue
-        comparison = paired.compare(*(times.samples[name]["wall"] for name in arms))
+        comparison = times.compare("original", "candidate", "wall")
         return JudgedCall(harness.job.test_id, shapes_in_words(inputs), comparison)
     return None
 

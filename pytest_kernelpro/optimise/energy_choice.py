@@ -16,8 +16,7 @@ from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.screening import in_words, patched_files
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.tree import Node, Tree
-from pytest_kernelpro.verify.race import Arm, Times, race
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.race import Times, race
 from pytest_kernelpro.wording import duration
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.recount import WantedCall, count_calls
@@ -159,9 +158,9 @@ class EnergyChoice:
         try:
             harness.set_up()
             for worker in workers.values():  # so that nothing compiles while the device is held for timing
-                worker.run(harness.hidden.base, Request())
+                worker.run(harness.hidden.base, harness.timed())
             with device_lock.exclusive(harness.record.device):
-                arms = {name: Arm(worker, is_checked=False) for name, worker in workers.items()}
+                arms = {name: harness.arm(worker, is_checked=False) for name, worker in workers.items()}
                 times = race(arms, harness.fresh, _ROUNDS, _SECONDS)
         except KernelProError as error:
             self._notes.append(f"#{node.id} could not be timed against #{rival.id}: {error}")

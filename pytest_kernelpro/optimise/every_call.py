@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pytest_kernelpro.capture.call import identity_of, shapes_in_words
+from pytest_kernelpro.capture.call import identity_of, shapes_in_words, tensors_in
 from pytest_kernelpro.errors import KernelRaised, NotChecked, NotFaster, WorkerError, Wrong
 from pytest_kernelpro.model import Comparison, JudgedCall
 from pytest_kernelpro.optimise import races
@@ -14,6 +14,7 @@ from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS
 from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker.client import Worker
 from pytest_kernelpro.worker.walker import FoundCall, Walker
 
@@ -74,14 +75,16 @@ class EveryCall:
                 raise type(error)(f"{error}, in {test}") from None
 
     def _judge(self, found: FoundCall, original: Walker, candidate: Walker) -> None:
-        harness, traced = self._harness.for_call(found), Request(trace="fingerprint")
-        try:
-            original.run(harness.hidden.base, Request())  # a first call may tune or compile
+        try:  # a first call may tune or compile
+            names = list(original.run(tensors_in(found.inputs), Request(gradients=True)).outputs)
         except KernelRaised:  # the test expects that, and has passed with the patch
             return
+        found = dataclasses.replace(found, times_backward=any(map(is_gradient, names)))
+        harness = self._harness.for_call(found)
+        traced = harness.timed(trace="fingerprint")
         if candidate.shapes != original.shapes:
             raise Wrong("it is called on tensors of other shapes")
-        candidate.run(harness.hidden.base, Request())
+        candidate.run(harness.hidden.base, harness.timed())
         old, new = (worker.run(harness.hidden.base, traced).trace["fingerprint"] for worker in (original, candidate))
         is_unchanged = bool(old) and old == new
         try:
@@ -92,7 +95,7 @@ class EveryCall:
             self.left_out.append(f"In {found.test_id} it launches the same kernels, but was not compared: {why}.")
             return
         harness.judge.compare(candidate)
-        comparison = races.alone(harness, _arms(original, candidate), _ROUNDS, _SECONDS).compare(
+        comparison = races.alone(harness, _arms(harness, original, candidate), _ROUNDS, _SECONDS).compare(
             "original", "candidate"
         )
         if _is_a_loss(harness, comparison, is_unchanged):
@@ -108,14 +111,14 @@ class EveryCall:
         pair = harness.worker("original", {}), harness.worker("candidates", self._files)
         try:
             for worker in pair:
-                worker.run(harness.hidden.base, Request())
-            return races.short(harness, _arms(*pair)).compare("original", "candidate")
+                worker.run(harness.hidden.base, harness.timed())
+            return races.short(harness, _arms(harness, *pair)).compare("original", "candidate")
         finally:
             harness.release(*pair)
 
 
-def _arms(original: Worker, candidate: Worker) -> dict[str, Arm]:
-    return {"original": Arm(original), "candidate": Arm(candidate)}
+def _arms(harness: Harness, original: Worker, candidate: Worker) -> dict[str, Arm]:
+    return {"original": harness.arm(original), "candidate": harness.arm(candidate)}
 
 
 def _is_a_loss(harness: Harness, comparison: Comparison, is_unchanged: bool) -> bool:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from pytest_kernelpro import device_lock, tools
 from pytest_kernelpro.capture.call import shapes_in_words
-from pytest_kernelpro.errors import KernelProError, NotChecked, WorkerError, Wrong
+from pytest_kernelpro.errors import KernelProError, KernelRaised, NotChecked, WorkerError, Wrong
 from pytest_kernelpro.errors import NotFaster as NotFaster
 from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
@@ -156,7 +156,7 @@ class Finalist:
     def _verify(self, node: Node, against_compile: bool) -> Win:
         harness = self._harness
         with self._with_the_rest_meanwhile(against_compile):
-            checked, peaks = self._checked()
+            checked, ((peak, kept), (original_peak, original_kept)) = self._checked()
         self._time_once()
         unshown = check_builds(harness, self._files)
         harness.release(self._checked_worker)
@@ -189,8 +189,10 @@ class Finalist:
                 original_error=checked.original_error,
                 inputs_tried=tuple(dict.fromkeys(checked.tried)),
                 inputs_dropped=checked.dropped,
-                peak_bytes=peaks[0],
-                original_peak_bytes=peaks[1],
+                peak_bytes=peak,
+                original_peak_bytes=original_peak,
+                kept_bytes=kept,
+                original_kept_bytes=original_kept,
                 isolation=sandbox.DESCRIPTIONS[harness.job.isolation],
                 sanitizer=self._sanitizers_word,
                 timed_calls=timed_calls,
@@ -213,19 +215,19 @@ class Finalist:
             on_small_inputs=on_small_inputs,
         )
 
-    def _checked(self) -> tuple[Checked, list[int]]:
-        """With the peaks of memory, the candidate's first."""
+    def _checked(self) -> tuple[Checked, list[tuple[int, int | None]]]:
+        """With what it and the original take of memory."""
         harness, candidate = self._harness, self._checked_worker
         harness.set_up()
         if self._compiles:
             self._first_call_s = costs.first_call_seconds(harness, candidate)
         checked = harness.judge.verify(candidate, scalars=False)
-        peaks = [harness.judge.peak_bytes(worker) for worker in (candidate, harness.original)]
+        memory = [costs.memory(harness, worker) for worker in (candidate, harness.original)]
         # A bare launch's sizes, types and strides are set by code that is not run here.
         if not harness.record.is_launch:
             numbers = {int(each) for each in re.findall(r"\b\d{2,6}\b", costs.added_text(self._diff))}
             probe(harness.judge, candidate, checked, harness.root, harness.settings.assume, numbers)
-        return checked, peaks
+        return checked, memory
 
     def _wait_for_workers(self) -> None:
         for worker in self._workers:
@@ -235,7 +237,7 @@ class Finalist:
     def _time_once(self) -> None:
         harness = self._harness
         self._wait_for_workers()
-        arms = {"original": Arm(harness.original), "candidate": Arm(self._checked_worker)}
+        arms = {"original": harness.arm(harness.original), "candidate": harness.arm(self._checked_worker)}
         comparison = races.until_settled(harness, arms).compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + harness.settings.min_gain:
             raise NotFaster(
@@ -247,20 +249,22 @@ class Finalist:
         harness = self._harness
         original, candidate = self._fresh_pair
         arms = {
-            "original": Arm(original),
-            "control": Arm(harness.original, is_checked=False),
-            "candidate": Arm(candidate),
+            "original": harness.arm(original),
+            "control": harness.arm(harness.original, is_checked=False),
+            "candidate": harness.arm(candidate),
         }
         if harness.has_reference:
-            arms["reference"] = Arm(harness.original, Request(function="reference"), is_checked=False)
+            with contextlib.suppress(KernelRaised):  # it need not have a backward pass
+                harness.original.run(harness.hidden.base, harness.timed(function="reference"))
+                arms["reference"] = harness.arm(harness.original, "reference", is_checked=False)
         if against_compile:
             with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
-                harness.original.run(harness.hidden.base, Request(function="compiled"))
-                arms["compiled"] = Arm(harness.original, Request(function="compiled"), is_checked=False)
+                harness.original.run(harness.hidden.base, harness.timed(function="compiled"))
+                arms["compiled"] = harness.arm(harness.original, "compiled", is_checked=False)
         self._wait_for_workers()
         with device_lock.exclusive(harness.record.device) if self._autotunes else contextlib.nullcontext():
             for worker in (original, candidate):
-                worker.run(harness.hidden.base, Request())
+                worker.run(harness.hidden.base, harness.timed())
         return arms
 
     def _time_again(self, arms: dict[str, Arm]) -> tuple[Times, str, int]:
@@ -309,10 +313,13 @@ class Finalist:
         written = harness.original.run(inputs, Request()).changed
         if written and harness.original.run(inputs | written, Request()).changed:
             raise NotChecked("each call changes its inputs further, so a loop would not repeat the same work")
+        if written and harness.times_backward:
+            raise NotChecked("it writes to an input, so in a loop each backward pass would run into the last one")
         harness.watch.environment.say(f"{harness.record.name}: measuring energy")
+        batches = (max(1, min(int(_BATCH_US / max(us, 1)), _LARGEST_BATCH)) for us in (timed.old_us, timed.new_us))
         old, new = (
-            functools.partial(worker.looping, inputs, max(1, min(int(_BATCH_US / max(us, 1)), _LARGEST_BATCH)))
-            for worker, us in zip(self._fresh_pair, (timed.old_us, timed.new_us), strict=True)
+            functools.partial(worker.looping, inputs, calls, backward=harness.times_backward)
+            for worker, calls in zip(self._fresh_pair, batches, strict=True)
         )
         with device_lock.exclusive(harness.record.device):
             return dataclasses.replace(terms.meter.compare(old, new), predicted_saving=terms.predicted_saving)

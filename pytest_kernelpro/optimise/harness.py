@@ -17,10 +17,11 @@ from pytest_kernelpro.settings import with_marker
 from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.verify.judge import Judge, is_large
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable
-from pytest_kernelpro.verify.race import TimedCallCheck
+from pytest_kernelpro.verify.race import Arm, TimedCallCheck
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.verify.tolerance import Policy
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Job, Worker
 from pytest_kernelpro.worker.process import MANY_CORES
@@ -44,6 +45,7 @@ class Harness:
         environment = watch.environment
         self.root = environment.project.root
         self._take_up(record, record.call.choices, has_reference=self.settings.reference is not None)
+        self.times_backward = record.backward is not None
         self._workers: list[Worker] = []
         isolation = sandbox.choose(self.settings.isolation)
         warm_parent().preload()
@@ -82,6 +84,7 @@ class Harness:
         harness.settings = dataclasses.replace(self.settings, rtol=own.rtol, atol=own.atol, precision=own.precision)
         record = dataclasses.replace(self.record, subject=subject, inputs=found.inputs)
         harness._take_up(record, found.choices, has_reference=found.has_reference)
+        harness.times_backward = found.times_backward
         harness.job = dataclasses.replace(
             self.job, test_id=found.test_id, subject=subject, shapes=_shapes(found.inputs)
         )
@@ -103,6 +106,13 @@ class Harness:
         """With `files`, it starts on the test at once."""
         worker = self.adopt(Worker(job or self.job, cache, **options))
         return worker if files is None else worker.load(files)
+
+    def timed(self, **options: Any) -> Request:
+        """The call as it is timed, which for a training call is both passes."""
+        return Request(backward=self.times_backward, **options)
+
+    def arm(self, worker: Worker, function: str = "kernel", *, is_checked: bool = True) -> Arm:
+        return Arm(worker, self.timed(function=function), is_checked)
 
     def adopt(self, worker: W) -> W:
         self._workers.append(worker)
@@ -131,6 +141,8 @@ class Harness:
             self.fresh, typical = self._fresh_inputs()
         except Unusable as problem:
             raise NotChecked(f"on the test's own inputs, {problem}") from None
+        if self.times_backward and not any(map(is_gradient, typical.expected)):
+            raise NotChecked("its backward pass fails in a worker; to time only the forward pass, use torch.no_grad()")
         self.check_timed_call = TimedCallCheck(self.oracle, typical)
         self._is_set_up = True
 
@@ -146,9 +158,10 @@ class Harness:
 
     def _fresh_inputs(self) -> tuple[Callable[[], Inputs], Answer]:
         """The most varied way of making new inputs that the original accepts."""
+        request = Request(gradients=self.times_backward)
         for make in (self.hidden.refreshed, self.hidden.rescaled):
             try:
-                return make, self.oracle.answer(make(), Request())
+                return make, self.oracle.answer(make(), request)
             except Unusable:
                 continue
-        return lambda: self.hidden.base, self.oracle.answer(self.hidden.base, Request())
+        return lambda: self.hidden.base, self.oracle.answer(self.hidden.base, request)

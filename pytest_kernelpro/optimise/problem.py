@@ -44,6 +44,7 @@ def source_names(check: Check, record: KernelCall) -> list[str]:
 def describe(check: Check, record: KernelCall, callers: Callers | None = None) -> Problem:
     environment, project = check.watch.environment, check.watch.environment.project
     reference = None if record.is_launch else check.watch.settings.reference
+    kernels = (*check.inspection.kernels, *record.backward_kernels)
     assert record.profile
 
     def from_root(path: str) -> str:
@@ -60,8 +61,7 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
         sites=tuple(
             dataclasses.replace(s, file=from_root(s.file), kernel_file=from_root(s.kernel_file)) for s in record.sites
         ),
-        is_plain_pytorch=all(kernel.origin == "library" for kernel in check.inspection.kernels)
-        and not record.is_launch,
+        is_plain_pytorch=all(kernel.origin == "library" for kernel in kernels) and not record.is_launch,
         sizes_vary=not record.is_launch,
         multiprocessors=torch.cuda.get_device_properties(record.device).multi_processor_count
         if record.device.type == "cuda"
@@ -70,6 +70,7 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
         toolchain=_toolchain(record.device),
         outline=record.call.outline,
         findings=tuple(check.advice()),
+        times_backward=record.backward is not None,
         times=times_in(record.timeline),
         other_calls=_other_calls(check, record, callers) if callers else (),
         reference=reference_in_words(reference, project) if reference else "",
@@ -121,5 +122,6 @@ def identity(check: Check, problem: Problem) -> str:
         [kernel.reading.traits for kernel in check.inspection.kernels],
         (settings.rtol, settings.atol, settings.precision, settings.feedback, settings.search),
         *([_GENERATION] if problem.is_plain_pytorch else []),
+        *(["forward and backward"] if problem.times_backward else []),
     )
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:8]

@@ -9,7 +9,7 @@ from pytest_kernelpro.errors import KernelRaised
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.verify.race import Arm, race
-from pytest_kernelpro.verify.runner import Request, Run
+from pytest_kernelpro.verify.runner import Run
 from pytest_kernelpro.verify.times import Times
 
 _SHORT_ROUNDS, _SHORT_SECONDS = 60, 2.0
@@ -58,7 +58,7 @@ def full(harness: Harness, arms: Mapping[str, Arm], calls: int, seconds: float) 
 
 def in_bursts(harness: Harness, arms: Mapping[str, Arm]) -> Times | None:
     size = size_in_bytes(value for name, value in harness.record.inputs.items() if is_argument(name))
-    request = Request(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
+    request = harness.timed(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
     try:
         return short(harness, {name: dataclasses.replace(arm, request=request) for name, arm in arms.items()})
     except KernelRaised:  # so many copies of the inputs may not fit

@@ -28,8 +28,6 @@ from pytest_kernelpro.patch import apply_diff, check_paths, read_source
 from pytest_kernelpro.proposers.source_edits import parse
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
-from pytest_kernelpro.verify.race import Arm
-from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.worker.client import Worker
 
@@ -143,9 +141,9 @@ class Screener:
             (worker := self._started()).time_limit(deadline - device_lock.clock()),
         ):
             _load_warm_or_afresh(worker, files)
-            worker.run(harness.hidden.base, Request())  # a first call may tune or compile
+            worker.run(harness.hidden.base, harness.timed())  # a first call may tune or compile
             return self._observation(
-                worker, worker.run(harness.hidden.base, Request(trace="disassemble")).trace, time_us
+                worker, worker.run(harness.hidden.base, harness.timed(trace="disassemble")).trace, time_us
             )
 
     def _make_way_for(self, files: Mapping[str, str]) -> None:
@@ -167,12 +165,12 @@ class Screener:
     def _screen(self, worker: Worker) -> Evaluation:
         harness = self._harness
         harness.judge.screen(worker)
-        trace = worker.run(harness.hidden.base, Request(trace="read" if self._diagnose else "fingerprint")).trace
+        trace = worker.run(harness.hidden.base, harness.timed(trace="read" if self._diagnose else "fingerprint")).trace
         if twin := self._tree.compiled_alike(trace["fingerprint"]):
             return dataclasses.replace(
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
-        arms = {"original": Arm(harness.original), "candidate": Arm(worker)}
+        arms = {"original": harness.arm(harness.original), "candidate": harness.arm(worker)}
         comparison, is_faster = likely_gain(
             lambda: races.alone(harness, arms, _ROUNDS, _SECONDS), harness.settings.min_gain
         )
@@ -189,7 +187,7 @@ class Screener:
     def _observation(self, worker: Worker, trace: dict[str, Any], time_us: float) -> Observation:
         harness, record = self._harness, self._harness.record
         with device_lock.exclusive(record.device):
-            timeline = worker.run(harness.hidden.base, Request(trace="timeline")).trace
+            timeline = worker.run(harness.hidden.base, harness.timed(trace="timeline")).trace
         return Observation.of_a_candidate(
             record, harness.watch.environment.arch_of(record.device), trace | timeline, time_us
         )

@@ -20,11 +20,11 @@ def time_yardsticks(
     harness: Harness, notes: list[str], *, compiles_original: bool, compiles_reference: bool
 ) -> dict[str, float]:
     """Microseconds, by a description of each version."""
-    requests = {_ORIGINAL_COMPILED: Request(function="compiled")} if compiles_original else {}
+    requests = {_ORIGINAL_COMPILED: harness.timed(function="compiled")} if compiles_original else {}
     if harness.has_reference:
-        requests["the reference"] = Request(function="reference")
+        requests["the reference"] = harness.timed(function="reference")
     if harness.has_reference and compiles_reference:
-        requests[_REFERENCE_COMPILED] = Request(function="compiled-reference")
+        requests[_REFERENCE_COMPILED] = harness.timed(function="compiled-reference")
     if not requests:
         return {}
     # Of its own, since a compiler may change settings that candidates are compared with the original's worker on.

@@ -11,6 +11,7 @@ from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
 NOT_MEASURED = "not measured"
+BOTH_PASSES = "forward and backward"
 BY_SHAPE = ("Test", "Inputs", "Before", "After", "Speed")
 _AUTHORS = {
     "tuner": "the tuner (no model)",
@@ -45,6 +46,11 @@ def author(proposer: str) -> str:
 
 def interval(comparison: Comparison) -> str:
     return f"{comparison.speedup:.2f}× (99% interval {comparison.low:.2f} to {comparison.high:.2f})"
+
+
+def passes(comparison: Comparison) -> str:
+    """To follow a time or a speed-up."""
+    return f", {BOTH_PASSES}" if comparison.times_backward else ""
 
 
 def _saving(energy: Energy) -> str:
@@ -96,7 +102,7 @@ def by_shape(win: Win) -> list[tuple[str, str, str, str, str]]:
     return [
         (
             call.test.partition("::")[2] if in_one_file else call.test,
-            call.inputs,
+            call.inputs + passes(call.comparison),
             duration(call.comparison.old_us),
             duration(call.comparison.new_us),
             interval(call.comparison) + (", same kernels" if call.is_unchanged else ""),
@@ -186,18 +192,25 @@ def costs(win: Win) -> Iterator[tuple[str, str]]:
         yield "Small inputs", f"{interval(small.comparison)} at {small.inputs}: {before} before, {after} after"
 
 
+def kept_memory(win: Win) -> str:
+    kept, original = win.verification.kept_bytes, win.verification.original_kept_bytes
+    return "" if kept is None or original is None else f"{size(kept)}; the original keeps {size(original)}"
+
+
 def proof(win: Win) -> list[tuple[str, str]]:
     checks = win.verification
     rows = [
         *(("Warning", warning) for warning in checks.warnings),
         ("Author", author(win.proposer)),
         ("Measured on", f"{win.device}, {counted(win.comparison.pairs, 'pair')} of calls"),
+        ("Timed", f"The {BOTH_PASSES} passes together" if win.comparison.times_backward else ""),
         ("Assumes", assumptions(win)),
         ("Tests", _tests_run(win)),
         *costs(win),
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
         ("Tolerance", checks.tolerance),
         ("Peak memory", f"{size(checks.peak_bytes)}; the original's is {size(checks.original_peak_bytes)}"),
+        ("Kept between the passes", kept_memory(win)),
         ("Energy", energy_in_words(win.energy) if win.energy else ""),
         ("Sanitizer", checks.sanitizer),
         ("Isolation", checks.isolation),
@@ -234,7 +247,8 @@ def gaps_in_proof(win: Win) -> Iterator[str]:
         yield "The patch was not timed against torch.compile."
     tests = "tests'" if len(win.tests) > 1 else "test's"
     sizes = f"the {tests} sizes" + (" and on one small input" if win.on_small_inputs else "")
-    yield f"Its speed was measured only at {sizes}, on {win.device}, and with no backward pass."
+    backward = "with dense random incoming gradients" if win.comparison.times_backward else "with no backward pass"
+    yield f"Its speed was measured only at {sizes}, on {win.device}, and {backward}."
     yield from _gaps_in_calls(win)
     if len(win.calls) > 1:
         yield "The long race in fresh processes, and any sanitizer, ran only for the table's first call."

@@ -78,7 +78,7 @@ def _pull_request_blocks(result: TestResult, search: Search, command: str) -> It
         yield f"With this patch {name} uses **{claims.gain(win)}** on {escape(win.device)}."
     else:
         speed = f"{claims.up_to(win)}**{claims.interval(win.comparison)}**"
-        yield f"This patch speeds up {name} by {speed} on {escape(win.device)}."
+        yield f"This patch speeds up {name} by {speed} on {escape(win.device)}{claims.passes(win.comparison)}."
     yield f"What changed: {escape(win.idea)}"
     if warnings := win.verification.warnings:
         yield f"**Before you merge:**\n\n{_bullets(warnings)}"
@@ -117,8 +117,8 @@ def run_summary(results: Sequence[TestResult], targets: Sequence[str], problems:
 
 def _patches(results: Sequence[TestResult], objective: Objective) -> list[str]:
     return [
-        f"{search.kernel}: {claims.up_to(win)}{claims.gain(win)} on {win.device}; {win.idea}. "
-        f"Author: {claims.author(win.proposer)}"
+        f"{search.kernel}: {claims.up_to(win)}{claims.gain(win)} on {win.device}{claims.passes(win.comparison)}; "
+        f"{win.idea}. Author: {claims.author(win.proposer)}"
         for result in results
         for search in result.searches
         if (win := search.win) and win.objective == objective

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 
-from pytest_kernelpro.model import Finding, Search, TestResult
+from pytest_kernelpro.model import Comparison, Finding, Search, TestResult
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.wording import counted, duration
 
@@ -46,10 +46,16 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _before_and_after(comparison: Comparison) -> str:
+    return f"{duration(comparison.old_us)} -> {duration(comparison.new_us)}"
+
+
 def search_lines(search: Search, folder: Path, *, verbose: bool = False) -> Iterator[str]:
     yield f"{search.kernel}: {search.summary}"
     if win := search.win:
-        yield f"  {duration(win.comparison.old_us)} -> {duration(win.comparison.new_us)} on {win.device}"
+        yield f"  {_before_and_after(win.comparison)} on {win.device}{claims.passes(win.comparison)}"
+        if kept := claims.kept_memory(win):
+            yield f"  kept between the passes: {kept}"
         if rows := claims.by_shape(win):
             shown = rows if verbose else rows[:_MOST_LINES]
             yield from (f"  {line}" for line in _table([claims.BY_SHAPE, *shown]))
@@ -103,7 +109,7 @@ def summary(
         # Of a test that only has the marker, nobody expects times or counters.
         _grouped((text, r.id) for r in results if r.profiles for text in claims.unevaluated(r)),
         _grouped(
-            (f"against the other commit: {c.verdict}, {duration(c.old_us)} -> {duration(c.new_us)}", r.id)
+            (f"against the other commit: {c.verdict}, {_before_and_after(c)}{claims.passes(c)}", r.id)
             for r in results
             for c in r.against
         ),

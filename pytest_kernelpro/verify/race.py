@@ -20,6 +20,7 @@ from pytest_kernelpro.verify.judge import is_large, problem_with, side_effect
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.runner import Request, Run, Runner
 from pytest_kernelpro.verify.times import Times as Times
+from pytest_kernelpro.verify.widening import is_gradient
 
 _WARM_UP_ROUNDS = 2
 # On a GPU, one round in this many is on the wall clock.
@@ -74,6 +75,7 @@ def race(
     order = random.Random()
     inputs = fresh()
     times = Times(device_of(inputs).type == "cuda", {name: {} for name in arms})
+    times.times_backward = all(arm.request.backward for arm in arms.values())
     # Handing over many gigabytes takes far longer than the call, so such a race is kept to what the statistics need.
     large = is_large(inputs)
     wall_every, patience = (2, 1) if large else (_WALL_EVERY, 5)
@@ -107,11 +109,12 @@ def race(
 
 
 class TimedCallCheck:
-    """Compares every timed result with the original's of the same round, and a doubtful one with the truth."""
+    """Compares every timed result and gradient with the original's of that round, and a doubtful one with the truth."""
 
     def __init__(self, oracle: Oracle, typical: Answer) -> None:
         self._oracle, self._may_change = oracle, typical.may_change
         self._typical = {name: dataclasses.replace(e, truth=torch.empty(0)) for name, e in typical.expected.items()}
+        self._gradients = set(filter(is_gradient, typical.expected))
 
     def __call__(self, number: int, inputs: Inputs, seed: int, runs: Mapping[str, Run]) -> None:
         run, original = runs["candidate"], runs["original"]
@@ -133,6 +136,9 @@ class TimedCallCheck:
 
     def _against_truth(self, run: Run, inputs: Inputs, seed: int) -> str | None:
         try:
-            return problem_with(run, self._oracle.answer(inputs, Request(seed=seed)))
+            answer = self._oracle.answer(inputs, Request(seed=seed, gradients=bool(self._gradients)))
+            if not self._gradients <= answer.expected.keys():
+                raise Unusable("the original's backward pass failed")
         except Unusable as problem:
             return f"it differs from the original, and fp64 cannot settle that ({problem})"
+        return problem_with(run, answer)

@@ -75,6 +75,8 @@ class Request:
     # The gradients are those of a second backward pass, from a gradient that is expanded from one row.
     odd_backward: bool = False
     autocast: bool = False
+    # The backward pass is part of the call: it is timed, traced and weighed, and its gradients are among the outputs.
+    backward: bool = False
 
     @property
     def keeps_memory(self) -> bool:
@@ -104,6 +106,8 @@ class Run:
     survey: dict[str, Any] = field(default_factory=dict)
     # Counters and flags that the call changed, with their new values.
     state: dict[str, str] = field(default_factory=dict)
+    # With `backward` and `measure_memory`: what was held between the passes, besides the inputs and results.
+    kept_bytes: int | None = None
 
 
 class Runner(Protocol):

@@ -1,5 +1,6 @@
 """The times of a race on each clock, and how far the clocks bear each other out."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class Times:
     # By arm, then by clock. "judge" is the round trip of the wall-clock calls.
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     rounds: int = 0
+    times_backward: bool = False
 
     def add_round(self, clock: Clock, runs: Mapping[str, Run]) -> None:
         self.rounds += 1
@@ -40,8 +42,9 @@ class Times:
     def longest_total_us(self) -> float:
         return max(sum(arm.get("device", ())) + sum(arm.get("wall", ())) for arm in self.samples.values())
 
-    def compare(self, old: str, new: str) -> Comparison:
-        return paired.compare(self.samples[old][self._main_clock], self.samples[new][self._main_clock])
+    def compare(self, old: str, new: str, clock: Clock | None = None) -> Comparison:
+        comparison = paired.compare(*(self.samples[name][clock or self._main_clock] for name in (old, new)))
+        return dataclasses.replace(comparison, times_backward=self.times_backward)
 
     @property
     def _main_clock(self) -> str:

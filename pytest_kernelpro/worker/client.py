@@ -278,7 +278,7 @@ class Worker:
                     self._output_ends = usual_ends
 
     @contextmanager
-    def looping(self, inputs: Inputs, calls: int) -> Iterator[Callable[[], int]]:
+    def looping(self, inputs: Inputs, calls: int, *, backward: bool = False) -> Iterator[Callable[[], int]]:
         """The function queues that many calls behind the last ones. On leaving, all of them have ended."""
         self.wait_until_ready()
         slots, ends = plan(tensors_in(inputs), keep_layout=True)
@@ -288,7 +288,7 @@ class Worker:
                 write(self._inputs.tensor(slot), inputs[name])
         if on_gpu := device_of(inputs).type == "cuda":
             torch.cuda.synchronize()
-        message = {"do": "loop", "arena": self._inputs.describe(), **_described(inputs, slots)}
+        message = {"do": "loop", "arena": self._inputs.describe(), "backward": backward, **_described(inputs, slots)}
 
         def queue(count: int) -> int:
             self._process.send(message | {"calls": count})
@@ -376,6 +376,7 @@ class Worker:
             tuple(reply["channels_last"]),
             dict(reply["survey"]),
             dict(reply["state"]),
+            None if reply["kept_bytes"] is None else int(reply["kept_bytes"]),
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

@@ -1,5 +1,6 @@
 """The process that ncu watches: it runs tests again, and has the profiler on for one call of each wanted kernel."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -17,6 +18,7 @@ from pytest_kernelpro.capture.frontends import triton_adapter
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.keys import CALL_HANDLER
+from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
 from pytest_kernelpro.worker.tree import Redirect, forget_modules_of
@@ -78,10 +80,13 @@ class _Tests(ChildPytest, triton_adapter.Listener):
             return
         del self._waiting[label]
         call = Call(function, args, kwargs, Project(self._tree))
-        with own_work(), call.using(copied(call.inputs)) as (args, kwargs):  # a first call compiles and autotunes
-            function(*args, **kwargs)
-        with own_work(), call.using(copied(call.inputs)) as (args, kwargs):
-            _with_profiler(label, device_of(call.inputs), lambda: function(*args, **kwargs))
+        backward = None
+        with own_work(), contextlib.suppress(Exception):  # the profile has noted why it has no backward pass
+            backward = Backward.of(call, call.inputs) if "call" in subject else None
+        with own_work(), timed_call(call, copied(call.inputs), None) as run:  # a first call compiles and autotunes
+            run()
+        with own_work(), timed_call(call, copied(call.inputs), backward and backward.drawn(0)) as run:
+            _with_profiler(label, device_of(call.inputs), run)
         if not self._waiting:
             raise _Counted
 

@@ -1,16 +1,16 @@
-"""Watching a call's memory: poisoned allocations with guard bands, and the peak."""
+"""Watching a call's memory: poisoned allocations with guard bands, the peak, and what it keeps."""
 
 import contextlib
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytest_kernelpro.capture import torch_adapter
-from pytest_kernelpro.capture.tensors import extent, is_plain
+from pytest_kernelpro.capture.tensors import extent, is_plain, leaves
 from pytest_kernelpro.worker.arena import GUARD_BYTES
 
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -47,11 +47,43 @@ def start_peak(device: torch.device) -> Callable[[], int]:
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         return lambda: torch.cuda.max_memory_allocated() - held
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    _give_back_free_memory()
+    with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     resident = _status_bytes("VmHWM")
     return lambda: _status_bytes("VmHWM") - resident
+
+
+class KeptMemory:
+    """What a forward pass leaves allocated besides its results."""
+
+    def __init__(self, device: torch.device, inputs: Iterable[Any]) -> None:
+        self._device = device
+        self._given = self._storages(inputs)
+        self.bytes: int | None = None
+
+    def weighing(self, forward: Callable[[], Any]) -> Any:
+        before = self._held_bytes()
+        result = forward()
+        returned = self._storages(leaves(result, "").values())
+        new = sum(size for address, size in returned.items() if address not in self._given)
+        self.bytes = max(0, self._held_bytes() - before - new)
+        return result
+
+    def _storages(self, values: Iterable[Any]) -> dict[int, int]:
+        storages = (each.untyped_storage() for each in values if is_plain(each) and each.device == self._device)
+        return {storage.data_ptr(): storage.nbytes() for storage in storages}
+
+    def _held_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.memory_allocated()
+        _give_back_free_memory()
+        return _status_bytes("RssAnon")
+
+
+def _give_back_free_memory() -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _status_bytes(field: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, same_bits
+from pytest_kernelpro.measure.backward import Form, incoming_gradients
 from pytest_kernelpro.verify.runner import GRADIENT
 
 _log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ class Outputs:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     structure: dict[str, str] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 def take_apart(result: Any) -> Outputs:
@@ -57,7 +59,7 @@ def backward(
         return {}, False
 
     def weighting() -> list[torch.Tensor]:
-        return [_weights(tensor, seed + at, odd=odd) for at, tensor in enumerate(attached)]
+        return incoming_gradients(map(Form.of, attached), seed, odd=odd)
 
     try:
         for keeps_graph in (True, False) if odd else (False,):
@@ -70,10 +72,15 @@ def backward(
     return {GRADIENT + name: gradient for name, gradient in zip(inputs, found, strict=True)}, is_overwritten
 
 
-def _weights(result: torch.Tensor, seed: int, *, odd: bool) -> torch.Tensor:
-    shape, generator = result.shape[odd:], torch.Generator(result.device).manual_seed(seed)
-    drawn = torch.randn(shape, dtype=torch.bfloat16, device=result.device, generator=generator).to(result.dtype)
-    return drawn.expand(result.shape) if odd else drawn
+def add_gradients(outputs: Outputs, found: dict[str, torch.Tensor | None], inputs: dict[str, torch.Tensor]) -> None:
+    """Those of a timed backward pass, in the form that `backward` gives them."""
+    for name, gradient in found.items():
+        if gradient is None:
+            outputs.gradients[GRADIENT + name] = torch.zeros_like(inputs[name])
+        elif type(gradient) is torch.Tensor:
+            outputs.gradients[GRADIENT + name] = gradient.to_dense()
+        else:  # a subclass could put its work off until it is read
+            outputs.unreadable.append(f"{type(gradient).__name__} as {GRADIENT}{name}")
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

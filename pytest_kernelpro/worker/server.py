@@ -15,15 +15,17 @@ from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_ar
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
+from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
 from pytest_kernelpro.worker import choices, raised
 from pytest_kernelpro.worker.arena import Arena, Slot, plan
+from pytest_kernelpro.worker.backward_passes import BackwardPasses
 from pytest_kernelpro.worker.channel import Message
-from pytest_kernelpro.worker.memory import GuardedAllocations, start_peak
-from pytest_kernelpro.worker.outputs import Outputs, backward, overlap, take_apart
+from pytest_kernelpro.worker.memory import GuardedAllocations, KeptMemory, start_peak
+from pytest_kernelpro.worker.outputs import Outputs, add_gradients, backward, overlap, take_apart
 from pytest_kernelpro.worker.survey import Survey
 from pytest_kernelpro.worker.trace import Tracing
 
@@ -38,6 +40,10 @@ def _scaled(inputs: Inputs, factor: float) -> Inputs:
         if tensor.is_floating_point():
             without_broadcast(tensor.detach()).mul_(factor)
     return decoys
+
+
+def _on_other_gradients(timed_pass: Backward | None) -> Backward | None:
+    return timed_pass and timed_pass.drawn(timed_pass.seed + len(timed_pass.forms))
 
 
 def _followed_by(run: Callable[[], Any], later: list[Callable[[], Any]]) -> Any:
@@ -83,6 +89,7 @@ class Server:
         self._busywork = torch.empty(torch.get_num_threads() << 16, dtype=torch.uint8, device="cpu")
         self._has_answered = False
         self._survey = Survey(project)
+        self.backward_passes = BackwardPasses(call)
         self._usual_bytes = 2 * size_in_bytes(call.inputs.values())
 
     def answer(self, message: Message) -> Message:
@@ -122,8 +129,9 @@ class Server:
         function = self._functions[request.function]
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
+        timed_pass = self.backward_passes.drawn(function, inputs, request.seed) if request.backward else None
         if request.clock == "wall" and self._device.type == "cuda" and not (message["release"] or request.has_room):
-            self._rehearse(function, inputs)
+            self._rehearse(function, inputs, _on_other_gradients(timed_pass))
         torch.default_generator.manual_seed(request.seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(request.seed)
@@ -137,24 +145,31 @@ class Server:
             self._warm_up(request, released=message["release"])
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
             run: Callable[[], Any] = functools.partial(function, *args, **kwargs)
+            kept = KeptMemory(self._device, inputs.values()) if timed_pass and request.measure_memory else None
+            if timed_pass:
+                run = timed_pass.after(functools.partial(kept.weighing, run) if kept else run, self._call, inputs)
             if request.trace != "no" and self._tracing:
                 run = self._traced(self._tracing, run, request, trace)
             burst = request.burst if request.clock == "wall" else 1
             if burst > 1:
-                later = [self._on_other_values(function, inputs, 1 - turn / (2 * burst)) for turn in range(1, burst)]
+                other_pass, factors = _on_other_gradients(timed_pass), (1 - n / (2 * burst) for n in range(1, burst))
+                later = [self._on_other_values(function, inputs, factor, other_pass) for factor in factors]
                 run = functools.partial(_followed_by, run, later)
             self._deliver_late(slots, request)
             watching = self._survey.watching() if request.survey != "no" else ExitStack()
             with guards.mode if guards else ExitStack(), watching:
                 result, elapsed_us = start_call(run, self._device, request.clock)
                 started = set(threading.enumerate()) - threads
-                outputs = take_apart(result)
-            reply = self._export(outputs.tensors)
-            reply |= {"time_us": elapsed_us() / burst, "peak_bytes": peak()}
+                outputs = take_apart(result.result if timed_pass else result)
+            if timed_pass:
+                add_gradients(outputs, result.gradients, differentiable)
+            reply = self._export(outputs.tensors | outputs.gradients)
+            reply |= {"time_us": elapsed_us() / burst, "peak_bytes": peak(), "kept_bytes": kept and kept.bytes}
             if "needs" in reply:
                 return reply
             faults = self._faults(outputs, reply["outputs"], inputs, settle=guards is not None)
             reply["state"] = _changes(before, self._call.plain_state(args, kwargs))
+            is_overwritten = timed_pass is not None and timed_pass.is_overwritten()
             if request.gradients:
                 written = {
                     name: t for name, t in tensors_in(inputs).items() if t.grad_fn and name not in differentiable
@@ -163,9 +178,9 @@ class Server:
                     found, is_overwritten = backward(
                         outputs.tensors | written, differentiable, request.seed, odd=request.odd_backward
                     )
-                if is_overwritten:
-                    faults["overwritten-gradient"] = "overwrites the gradient that its backward pass is given"
                 reply |= self._export(outputs.tensors | found) if found else {}
+        if is_overwritten:
+            faults["overwritten-gradient"] = "overwrites the gradient that its backward pass is given"
         if started:
             faults["thread"] = "returns while a thread that it started is still running"
         if self._seeds() != {request.seed}:
@@ -206,23 +221,25 @@ class Server:
     def _seeds(self) -> set[int]:
         return {torch.initial_seed(), *([torch.cuda.initial_seed()] if self._device.type == "cuda" else [])}
 
-    def _rehearse(self, function: Callable[..., Any], inputs: Inputs) -> None:
+    def _rehearse(self, function: Callable[..., Any], inputs: Inputs, timed_pass: Backward | None) -> None:
         """After a wait for the judge, the host takes several times as long over a call as it does in a loop.
 
         The call is made on other values, so that nothing kept from it can answer the timed one.
         """
         # A fault of the kernel's shows in the call that counts.
         try:
-            with self._call.using(_scaled(inputs, 0.5)) as (args, kwargs):
-                function(*args, **kwargs)
+            with timed_call(self._call, _scaled(inputs, 0.5), timed_pass, function) as run:
+                run()
         except Exception:
             _log.debug("a call on other values raised", exc_info=True)
 
-    def _on_other_values(self, function: Callable[..., Any], inputs: Inputs, factor: float) -> Callable[[], Any]:
+    def _on_other_values(
+        self, function: Callable[..., Any], inputs: Inputs, factor: float, timed_pass: Backward | None
+    ) -> Callable[[], Any]:
         """Of its arguments only: swapping a module's tensors would take the host longer than many a call."""
         arguments = _scaled({name: value for name, value in inputs.items() if is_argument(name)}, factor)
-        with self._call.using(inputs | arguments) as (args, kwargs):
-            return functools.partial(function, *args, **kwargs)
+        with timed_call(self._call, inputs | arguments, timed_pass, function) as run:
+            return run
 
     def _warm_up(self, request: Request, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
@@ -235,7 +252,7 @@ class Server:
             # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc. Not
             # before a first call, whose lasting buffers would be cut from it and keep it from being given back.
             with suppress(torch.OutOfMemoryError):
-                torch.empty(self._usual_bytes, dtype=torch.uint8, device=self._device)
+                torch.empty(self._usual_bytes * (1 + request.backward), dtype=torch.uint8, device=self._device)
 
     def _deliver_late(self, slots: dict[str, Slot], request: Request) -> None:
         """The inputs are garbage until just before the call's turn, which a stream that does not wait will read."""
@@ -264,10 +281,11 @@ class Server:
             faults["unreadable-output"] = f"returns a {outputs.unreadable[0]}, not a plain tensor or number"
         if settle and self._device.type == "cpu":
             time.sleep(_SETTLE_S)
-        own: list[torch.Tensor] = []
-        for name, tensor in outputs.tensors.items():
+        for name, tensor in (outputs.tensors | outputs.gradients).items():
             if not same_bits(tensor.resolve_conj().resolve_neg(), self._outputs.tensor(Slot.from_json(exported[name]))):
                 faults["late-write"] = f"is still writing {name} after it returns, from another stream or thread"
+        own: list[torch.Tensor] = []
+        for name, tensor in outputs.tensors.items():
             if aliased := [key for key, given in tensors_in(inputs).items() if overlap(tensor, given)]:
                 faults["aliased-input"] = f"returns the memory of its input {aliased[0]}"
                 continue

@@ -18,7 +18,7 @@ from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER, TARGET_VARIABLE, without_parameters
-from pytest_kernelpro.measure import clock
+from pytest_kernelpro.measure import backward, clock
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, raised, server
@@ -45,7 +45,7 @@ class Host:
     def __init__(self, channel: Channel, inputs: Arena, outputs_arena: Arena) -> None:
         self.channel, self.arenas = channel, (inputs, outputs_arena)
         self.state = GlobalState()
-        self.state.watch(clock, server, loop, outputs, server.Server)
+        self.state.watch(clock, backward, backward.Backward, server, loop, outputs, server.Server, torch.autograd)
         self.opened: set[str] = set()
         self.spawned = False
         self.tracing: Tracing | None = None
@@ -222,7 +222,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         host.channel.send(found)
         while (message := host.channel.receive())["do"] in ("call", "loop", "export"):
             if message["do"] == "loop":
-                host.channel.send(loop.queue_calls(call, host.arenas[0], message))
+                host.channel.send(loop.queue_calls(call, host.arenas[0], message, calls.backward_passes))
             elif message["do"] == "export":
                 host.channel.send(export_inputs(call, host.arenas[0], message))
             else:

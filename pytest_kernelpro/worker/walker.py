@@ -26,6 +26,7 @@ class FoundCall:
     # The marker's options on it.
     tolerance: dict[str, Any]
     has_reference: bool
+    times_backward: bool = False
 
 
 class Walker(Worker):
