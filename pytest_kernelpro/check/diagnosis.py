@@ -53,7 +53,7 @@ def advice_on(
 def _subjects(
     kernels: Sequence[Kernel], calls: Sequence[CallLaunches], profiles: Sequence[Profile]
 ) -> Iterator[tuple[Subject, str | None, bool]]:
-    for kernel in kernels:
+    for kernel in (*kernels, *(each for profile in profiles for each in profile.backward_kernels)):
         own = [profile for profile in profiles if kernel.name in profile.kernels]
         own = own or list(profiles if len(profiles) == 1 else ())
         yield from ((*_kernel_subject(kernel, profile), False) for profile in own)

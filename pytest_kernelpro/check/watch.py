@@ -20,13 +20,13 @@ from pytest_kernelpro.capture.inspection import Inspection, Inspector
 from pytest_kernelpro.capture.project import code_of
 from pytest_kernelpro.capture.recorder import Recorder
 from pytest_kernelpro.capture.tensors import same_bits
+from pytest_kernelpro.check.backward_kernels import read_backward_kernels
 from pytest_kernelpro.check.environment import CPU_ARCH, Environment
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.diagnose.rulebook import WRONG_RESULT, Subject
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.keys import WORKER_VARIABLE
-from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.model import Finding, Kernel, Location
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.settings import Settings
@@ -244,14 +244,16 @@ class Watch:
     def _count_work(self, record: KernelCall) -> None:
         if record.is_launch or record.device.type != "cpu":  # on a CPU, its operators are the gate's launches
             record.count(lambda: None)
+        record.count_backward()
         if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
-            work = record.repeat(count_work, self.settings.reference)[1]
+            work = record.work_of(self.settings.reference)
             record.work.matrix_flops, record.work.uncounted = work.matrix_flops, work.uncounted
 
     def _profile(self, record: KernelCall, changed: list[str]) -> None:
         try:
             if not record.is_launch:
                 self._count_launches(record)
+            record.take_up_backward()
             with record.aid("count of its work"):
                 self._count_work(record)
             record.time(changed)
@@ -259,6 +261,9 @@ class Watch:
             if not os.environ.get(WORKER_VARIABLE):
                 with record.aid("timeline"):
                     record.trace(self.environment.tracer, changed)
+                if record.backward and record.device.type == "cuda":
+                    with record.aid("diagnosis of its backward kernels"):
+                        read_backward_kernels(record, self.environment, self.recorder)
         except Exception as error:  # the test's own call went well, so this must not fail it
             _log.debug("profiling a call failed", exc_info=True)
             self.recorder.gaps.append(
