@@ -17,6 +17,8 @@ Bottleneck = Literal["compute-bound", "memory-bound", "latency-bound", "mixed"]
 SpanKind = Literal["launch", "copy", "transfer", "sync", "allocation"]
 
 RESULTS_FORMAT = 1
+# The rivals: what a user can have for one line of PyTorch.
+COMPILE, CUDNN, COMPILE_AND_CUDNN = "torch.compile", "cudnn.benchmark", "torch.compile with cudnn.benchmark"
 
 
 @dataclass(frozen=True)
@@ -264,6 +266,8 @@ class JudgedCall:
     comparison: Comparison
     # Whether the patch launches on it just what the original does.
     is_unchanged: bool = False
+    # By name, each rival that was timed on it, as the old side.
+    rivals: dict[str, Comparison] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -295,6 +299,13 @@ class Win:
     # For a patch that brings in torch.compile, with empty caches.
     first_call_s: float | None = None
     on_small_inputs: JudgedCall | None = None
+    # PyTorch's operators that it still runs, each with its share of the patch's time. None if they were not timed.
+    left_to_pytorch: dict[str, float] | None = None
+
+    @property
+    def rivals(self) -> dict[str, Comparison]:
+        compiled = {COMPILE: self.against_compile} if self.against_compile else {}
+        return (self.calls[0].rivals if self.calls else {}) | compiled
 
     def is_timed_in(self, test_id: str) -> bool:
         return not self.calls or self.calls[0].test == test_id
@@ -319,6 +330,8 @@ class Search:
     troubles: tuple[str, ...] = ()
     # By prompt, the candidate that this run made of its reply.
     answered: dict[str, int] = field(default_factory=dict)
+    # With no patch: by name, each rival that raced the original, as the new side.
+    rivals: dict[str, Comparison] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,7 @@ class Settings:
     screen_only: Annotated[bool, _anywhere(read.flag)] = False
     stop_early: Annotated[bool, _anywhere(read.flag)] = True
     against_compile: Annotated[bool | None, _anywhere(read.flag)] = None
+    compile_every_call: Annotated[bool, _anywhere(read.flag)] = False
     assume: Annotated[tuple[str, ...], _anywhere(read.some_of("assumption", *ASSUMPTIONS))] = ()
     debug: Annotated[
         str | None,

@@ -262,7 +262,9 @@ def test_the_search_outlives_a_candidate_that_poisons_the_cuda_context(project, 
     poison = "def product(a, b):\n    return a[a.long()[:, 0] + 10**9] @ b\n"
     project.write("test_later.py", "import torch\ndef test_later(): assert torch.ones(2).cuda().sum() == 2")
 
-    outcome = with_replies(project, [poison, GOOD], "max_candidates = 2\nsanitizer = false").run("--kernelpro")
+    limits = "max_candidates = 2\nsanitizer = false\nagainst_compile = false"
+
+    outcome = with_replies(project, [poison, GOOD], limits).run("--kernelpro")
 
     first, second = outcome.test["candidates"]
     assert outcome.status == 0 and first["outcome"] == "crashed" and "CUDA error" in first["reason"], outcome.output

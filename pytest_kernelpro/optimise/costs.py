@@ -1,5 +1,6 @@
 """What a patch costs beside its gain: its first call, memory, speed on small inputs, and traits that are gated."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,8 +13,10 @@ from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.probes.shapes import batches
 from pytest_kernelpro.verify.race import race
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker.client import Worker
 
+_log = logging.getLogger(__name__)
 _ROUNDS, _SECONDS = 48, 0.3
 _COMPILES = re.compile(r"\btorch\.compile\b")
 
@@ -42,6 +45,23 @@ def memory(harness: Harness, worker: Worker) -> tuple[int, int | None]:
     worker.run(harness.hidden.base, harness.timed())
     run = worker.run(harness.hidden.base, harness.timed(measure_memory=True))
     return run.peak_bytes, run.kept_bytes
+
+
+def left_to_pytorch(harness: Harness, candidate: Worker, time_us: float, notes: list[str]) -> dict[str, float] | None:
+    """Each operator's share of the time, the largest first. On a GPU that is the time in which a kernel ran."""
+    request = harness.timed(trace="operators")
+    try:
+        candidate.run(harness.hidden.base, request)  # being watched may make it compile again
+        with device_lock.exclusive(harness.record.device):
+            trace = candidate.run(harness.hidden.base, request).trace
+        times = {str(name): float(us) for name, us in trace["operators_us"].items()}
+        whole_us = max(float(trace["busy_us"]) or time_us, sum(times.values()))
+        return {name: round(times[name] / whole_us, 4) for name in sorted(times, key=lambda name: -times[name])}
+    except Exception as error:  # it only advises
+        _log.debug("timing a patch's operators failed", exc_info=True)
+        why = f"it {error}" if isinstance(error, WorkerError) else exception_line(error)
+        notes.append(f"the operators that the patch leaves to PyTorch were not timed: {why}")
+        return None
 
 
 def _one_token(hidden: HiddenInputs) -> Iterator[dict[str, tuple[int, ...]]]:

@@ -1,5 +1,6 @@
 """Judging a finalist on the other calls that the tests make of its function. Any one of them can veto it."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from pytest_kernelpro.optimise import races
 from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS
+from pytest_kernelpro.optimise.rivals import Rivals, compared
 from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
@@ -25,8 +27,11 @@ _GUARD_US = 25.0
 
 
 class EveryCall:
-    def __init__(self, harness: Harness, files: Mapping[str, str], callers: Callers) -> None:
-        self._harness, self._files, self._callers = harness, files, callers
+    def __init__(
+        self, harness: Harness, files: Mapping[str, str], callers: Callers, rivals: Sequence[str] = ()
+    ) -> None:
+        """`rivals` are timed on each call too, and veto nothing."""
+        self._harness, self._files, self._callers, self._rivals = harness, files, callers, rivals
         self.calls: list[JudgedCall] = []
         self.left_out: list[str] = []
         self._best: tuple[float, FoundCall] | None = None
@@ -95,14 +100,16 @@ class EveryCall:
             self.left_out.append(f"In {found.test_id} it launches the same kernels, but was not compared: {why}.")
             return
         harness.judge.compare(candidate)
-        comparison = races.alone(harness, _arms(harness, original, candidate), _ROUNDS, _SECONDS).compare(
-            "original", "candidate"
-        )
+        with contextlib.closing(Rivals(harness, self.left_out)) as rivals:
+            arms = _arms(harness, original, candidate) | rivals.arms(self._rivals)
+            times = races.alone(harness, arms, _ROUNDS * (2 if self._rivals else 1), _SECONDS)
+        comparison = times.compare("original", "candidate")
         if _is_a_loss(harness, comparison, is_unchanged):
             comparison = self._in_fresh_processes(harness)
         if _is_a_loss(harness, comparison, is_unchanged):
             raise NotFaster(f"it runs at {interval(comparison)} of the original's speed", comparison.speedup)
-        self.calls.append(JudgedCall(found.test_id, shapes_in_words(found.inputs), comparison, is_unchanged))
+        leads = compared(times, self._rivals)
+        self.calls.append(JudgedCall(found.test_id, shapes_in_words(found.inputs), comparison, is_unchanged, leads))
         if comparison.low > (self._best[0] if self._best else 1 + harness.settings.min_gain):
             self._best = comparison.low, found
 

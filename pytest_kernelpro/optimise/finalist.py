@@ -15,7 +15,7 @@ from pytest_kernelpro.errors import NotFaster as NotFaster
 from pytest_kernelpro.keys import TUNE_AFRESH_VARIABLE
 from pytest_kernelpro.measure.energy import Meter
 from pytest_kernelpro.measure.work import size_in_bytes
-from pytest_kernelpro.model import Comparison, Energy, JudgedCall, Verification, Win
+from pytest_kernelpro.model import COMPILE, Comparison, Energy, JudgedCall, Verification, Win
 from pytest_kernelpro.optimise import costs, races
 from pytest_kernelpro.optimise.builds import check_builds
 from pytest_kernelpro.optimise.callers import Callers
@@ -24,6 +24,7 @@ from pytest_kernelpro.optimise.every_call import EveryCall
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.neighbours import Neighbours
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, PatchedTests
+from pytest_kernelpro.optimise.rivals import Rivals, check_lead, compared, is_decided, warnings_about
 from pytest_kernelpro.optimise.screening import in_words
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.report.claims import energy_in_words
@@ -64,6 +65,7 @@ class Finalist:
         files: Mapping[str, str],
         energy: EnergyTerms | None = None,
         callers: Callers | None = None,
+        rivals: Rivals | None = None,
     ) -> None:
         self._harness, self._files, self._energy = harness, files, energy
         self._callers = callers or Callers((harness.job.test_id,))
@@ -73,13 +75,17 @@ class Finalist:
         self._is_tie = False
         self._ready_arms: dict[str, Arm] = {}
         self.notes: list[str] = []
+        self._rivals = rivals or Rivals(harness, self.notes)
+        # The rivals that are timed beside it, and those of them that it has to beat.
+        self._beside: tuple[str, ...] = ()
+        self._to_beat: tuple[str, ...] = ()
         self._workers: list[Worker] = []
         self._diff = make_diff(harness.root, files)
         self._compiles, self._first_call_s = costs.compiles(self._diff), 0.0
         # Empty, so that its first call costs what it will cost a user.
         self._cache = f"finalist-{uuid.uuid4().hex}" if self._compiles else "candidates"
         self._tests = PatchedTests(harness, files, self._callers.reaching(files), self._cache)
-        self._checked_worker = self._start(self._cache, files)
+        self._checked_worker = self._start(self._cache, files, job=dataclasses.replace(harness.job, traces=True))
 
     def _start(self, cache: str, files: Mapping[str, str] | None, **options: object) -> Worker:
         self._workers.append(self._harness.worker(cache, files, **options))  # type: ignore[arg-type]
@@ -100,7 +106,8 @@ class Finalist:
         """Raises the error that vetoes it."""
         self._tests.pass_own()
         try:
-            calls = EveryCall(self._harness, self._files, self._callers)
+            is_wanted = self._harness.settings.compile_every_call and COMPILE in self._beside
+            calls = EveryCall(self._harness, self._files, self._callers, self._beside if is_wanted else ())
             calls.judge(self._tests.pass_others())
         except KernelProError:
             self.is_vetoed = True
@@ -128,16 +135,20 @@ class Finalist:
         return self._start(self._cache, None, job=dataclasses.replace(harness.job, subject={}), **options)
 
     def verify(self, node: Node, *, against_compile: bool) -> Win:
+        """With `against_compile` it meets the rivals. A patch that is offered for its energy need not beat them."""
+        if against_compile:
+            self._beside = self._rivals.beside(node.proposal)
+            self._to_beat = () if self._may_tie else self._rivals.to_beat(node.proposal)
         is_small = size_in_bytes(self._harness.record.inputs.values()) < _ONE_THREAD_BYTES
         try:
             with one_thread() if is_small else contextlib.nullcontext():
-                return self._verify(node, against_compile)
+                return self._verify(node)
         finally:
             self._harness.release(*self._workers)
             self._tests.stop()
 
     @contextlib.contextmanager
-    def _with_the_rest_meanwhile(self, against_compile: bool) -> Iterator[None]:
+    def _with_the_rest_meanwhile(self) -> Iterator[None]:
         """With cores to spare, all that is not timed runs side by side, and has ended before anything is timed."""
         harness = self._harness
         if not harness.starts_ahead:
@@ -149,15 +160,17 @@ class Finalist:
             self._tests.start()
             _ = self._fresh_pair
             yield
-            self._ready_arms = {} if self._autotunes else self._arms(against_compile)
+            self._ready_arms = {} if self._autotunes else self._arms()
+            self._rivals.arms([name for name in self._beside if name == COMPILE])
             self._tests.pass_own()
             _ = self._sanitizers_word
 
-    def _verify(self, node: Node, against_compile: bool) -> Win:
+    def _verify(self, node: Node) -> Win:
         harness = self._harness
-        with self._with_the_rest_meanwhile(against_compile):
+        with self._with_the_rest_meanwhile():
             checked, ((peak, kept), (original_peak, original_kept)) = self._checked()
-        self._time_once()
+        time_us = self._time_once()
+        left_to_pytorch = costs.left_to_pytorch(harness, self._checked_worker, time_us, self.notes)
         unshown = check_builds(harness, self._files)
         harness.release(self._checked_worker)
         if not harness.large:  # they load while the tests run, and before anything is timed
@@ -167,12 +180,14 @@ class Finalist:
         others = self._every_call
         neighbours = Neighbours(harness, self._files, self._tests.ids)
         neighbours.judge()
-        times, yardstick, timed_calls = self._time_again(self._ready_arms or self._arms(against_compile))
-        comparison = times.compare(yardstick, "candidate")
+        arms = (self._ready_arms or self._arms()) | self._rivals.arms(self._beside)
+        times, yardstick, timed_calls = self._time_again(arms)
+        comparison, leads = times.compare(yardstick, "candidate"), compared(times, self._beside)
         energy = self._energy_beside(comparison)
         on_small_inputs = costs.on_small_inputs(harness, *self._fresh_pair)
         harness.release(*self._fresh_pair)
-        calls = (JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison), *others.calls)
+        own = JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison, rivals=leads)
+        calls = (own, *others.calls)
         given_up = tuple(costs.given_up(self._tests.regressions, calls))
         assert harness.record.profile
         clock = "device" if times.on_gpu else "wall"
@@ -196,14 +211,14 @@ class Finalist:
                 isolation=sandbox.DESCRIPTIONS[harness.job.isolation],
                 sanitizer=self._sanitizers_word,
                 timed_calls=timed_calls,
-                warnings=(*given_up, *checked.warnings),
+                warnings=(*given_up, *checked.warnings, *warnings_about(leads)),
                 left_out=(*self._tests.left_out, *others.left_out, *neighbours.left_out, *unshown),
                 assumed=harness.settings.assume,
                 is_probed=not harness.record.is_launch,
                 unreached=tuple(f"{file}:{line}" for file, lines in checked.unreached.items() for line in lines),
             ),
             against_reference=times.compare("reference", "candidate") if "reference" in times.samples else None,
-            against_compile=times.compare("compiled", "candidate") if "compiled" in times.samples else None,
+            against_compile=leads.get(COMPILE),
             kernels_after=self._tests.kernels,
             old_samples_us=tuple(round(us, 3) for us in times.samples[yardstick][clock]),
             new_samples_us=tuple(round(us, 3) for us in times.samples["candidate"][clock]),
@@ -213,6 +228,7 @@ class Finalist:
             tests=(*self._tests.pass_others(), *neighbours.passed),
             first_call_s=self._first_call_s if self._compiles else None,
             on_small_inputs=on_small_inputs,
+            left_to_pytorch=left_to_pytorch,
         )
 
     def _checked(self) -> tuple[Checked, list[tuple[int, int | None]]]:
@@ -234,17 +250,21 @@ class Finalist:
             if worker.job.subject and self._harness.holds(worker):
                 worker.wait_until_ready()
 
-    def _time_once(self) -> None:
+    def _time_once(self) -> float:
+        """Gives its microseconds."""
         harness = self._harness
         self._wait_for_workers()
         arms = {"original": harness.arm(harness.original), "candidate": harness.arm(self._checked_worker)}
-        comparison = races.until_settled(harness, arms).compare("original", "candidate")
+        times = races.until_settled(harness, arms | self._rivals.arms(self._to_beat))
+        comparison = times.compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + harness.settings.min_gain:
             raise NotFaster(
                 f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
             )
+        check_lead(times, self._to_beat, harness.settings.min_gain, proven=False)
+        return comparison.new_us
 
-    def _arms(self, against_compile: bool) -> dict[str, Arm]:
+    def _arms(self) -> dict[str, Arm]:
         """Each has made a call, so that nothing compiles while the device is held for timing."""
         harness = self._harness
         original, candidate = self._fresh_pair
@@ -257,10 +277,6 @@ class Finalist:
             with contextlib.suppress(KernelRaised):  # it need not have a backward pass
                 harness.original.run(harness.hidden.base, harness.timed(function="reference"))
                 arms["reference"] = harness.arm(harness.original, "reference", is_checked=False)
-        if against_compile:
-            with contextlib.suppress(WorkerError):  # what torch.compile cannot handle is reported as not measured
-                harness.original.run(harness.hidden.base, harness.timed(function="compiled"))
-                arms["compiled"] = harness.arm(harness.original, "compiled", is_checked=False)
         self._wait_for_workers()
         with device_lock.exclusive(harness.record.device) if self._autotunes else contextlib.nullcontext():
             for worker in (original, candidate):
@@ -273,7 +289,10 @@ class Finalist:
         Gives the times, the arm of whichever original was faster, and how many calls were checked.
         """
         harness = self._harness
-        times, timed_calls = races.full(harness, arms, TIMED_CALLS, TIMED_SECONDS)
+        bar = self._to_beat, harness.settings.min_gain
+        times, timed_calls = races.full(
+            harness, arms, TIMED_CALLS, TIMED_SECONDS, lambda so_far: is_decided(so_far, *bar)
+        )
         noise = times.compare("original", "control")
         needed = max(harness.settings.min_gain, min(2 * (max(noise.high, 1 / noise.low) - 1), _MOST_NOISE_MARGIN))
         yardstick = "original" if noise.speedup <= 1 else "control"
@@ -285,8 +304,9 @@ class Finalist:
             if lack := doubt_about_tie(times, yardstick, "candidate"):
                 raise NotFaster(f"{reason}, and {lack}", comparison.speedup)
             self._is_tie = True
-        rivals = {name: arms[name] for name in ("original", yardstick, "candidate")}
-        if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(harness, rivals)):
+        check_lead(times, *bar, proven=True)
+        again = {name: arms[name] for name in ("original", yardstick, "candidate")}
+        if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(harness, again)):
             raise NotFaster(doubt, 1.0)
         return times, yardstick, timed_calls
 

@@ -1,5 +1,6 @@
 """Growing one kernel's tree with its proposers, within the kernel's limits and its share of the run's."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
 from pytest_kernelpro.optimise.remote import cluster_for
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import Screener
+from pytest_kernelpro.proposers.fusion import Fusion, is_plain_compile
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.tuner import Tuner
 from pytest_kernelpro.proposers.writer import Writer
@@ -101,6 +103,18 @@ class Grower:
         search, _ = self._run(quick, [], budget, self.on_node)
         if quick and not search.was_hampered:
             self._journal.finish("the built-in proposers, between prompts")
+
+    def plain_compile(self) -> Node | None:
+        """The patch that only adds torch.compile. If the search has not reached it, it is screened past every limit."""
+        tree, problem = self._tree, self._problem
+        node = next((node for node in tree.nodes if is_plain_compile(node.proposal)), None)
+        if node or not problem.function or not problem.profile.operators:
+            return node
+        proposal = Fusion(problem).proposal()
+        with contextlib.closing(Screener(self._harness, problem.sources, tree, diagnose=False)) as screener:
+            node = tree.add(tree.root, proposal, screener(proposal, math.inf), tree.nodes[-1].at_s)
+        self.on_node(node)
+        return node
 
     def on_node(self, node: Node) -> None:
         self._journal.add(node)

@@ -11,7 +11,7 @@ from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
 from pytest_kernelpro.keys import JOURNAL_FOLDER
-from pytest_kernelpro.model import Candidate, CandidateOutcome, Ending, Search, Win
+from pytest_kernelpro.model import Candidate, CandidateOutcome, Comparison, Ending, Search, Win
 from pytest_kernelpro.optimise import floors
 from pytest_kernelpro.optimise.callers import Callers
 from pytest_kernelpro.optimise.energy_choice import EnergyChoice
@@ -26,6 +26,7 @@ from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
 from pytest_kernelpro.optimise.observation import Observation
 from pytest_kernelpro.optimise.problem import describe, identity
+from pytest_kernelpro.optimise.rivals import Outdone, Rivals
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import patched_files, rejection
 from pytest_kernelpro.optimise.yardsticks import time_yardsticks
@@ -86,6 +87,9 @@ class Optimiser:
         self._awaited: list[str] = []
         self._troubles: list[str] = []
         self._answered: dict[str, int] = {}
+        self._rivals: dict[Harness, Rivals] = {}
+        self._rivals_alone: dict[str, Comparison] = {}
+        self._outdone: set[Node] = set()
 
     def run(self) -> tuple[Search, list[Candidate]]:
         began = device_lock.clock()
@@ -122,6 +126,7 @@ class Optimiser:
             awaited=tuple(dict.fromkeys(self._awaited)),
             troubles=tuple(self._troubles),
             answered=self._answered,
+            rivals=self._rivals_alone,
         )
         return search, [self._candidate(node) for node in self._tree.nodes[1:]]
 
@@ -219,7 +224,21 @@ class Optimiser:
         if self._grower.ending == "at-the-roofline" and not is_settled and not self._settings.screen_only:
             stopped = self._grower.search(after_a_refusal=True)
             self._verify_best(harness, journal)
+        if self._times_compiler and not self._win and not self._settings.screen_only:
+            self._race_rivals(harness)
         return stopped
+
+    def _rivals_on(self, harness: Harness) -> Rivals:
+        return self._rivals.setdefault(harness, Rivals(harness, self._notes))
+
+    def _race_rivals(self, harness: Harness) -> None:
+        """Those that no patch stands for, so that the user still hears of a faster one."""
+        rivals = self._rivals_on(harness)
+        if rivals.names[1:] or not self._problem.function:
+            try:
+                self._rivals_alone = rivals.against_the_original()
+            except KernelProError as error:
+                self._notes.append(f"PyTorch's other versions were not timed: {error}")
 
     def _verify_best(self, harness: Harness, journal: Journal) -> None:
         if self._settings.screen_only:
@@ -227,12 +246,26 @@ class Optimiser:
         if self._energy_choice:
             self._energy_choice.remember_in(journal)
         earlier = self._win
-        for node, may_tie in finalists(self._tree, self._energy_choice):
+        for node, may_tie in self._in_turn(self._grower.plain_compile() if self._times_compiler else None):
             if earlier and earlier.candidate == node.id:
                 return
             self._verify_or_narrow(harness, journal, node, may_tie=may_tie)
             if self._win is not earlier:
                 return
+
+    def _in_turn(self, simple: Node | None) -> Iterator[tuple[Node, bool]]:
+        """The finalists, and `simple` wherever it ranks. Once a rival has outdone one, the slower ones are spared."""
+        # Screening does not call it faster if it compiles to the same code as an earlier candidate.
+        gains = simple and simple.is_duplicate and simple.speedup > 1 + self._settings.min_gain
+        waiting = [(simple, False)] if simple and (gains or simple.evaluation.outcome == "faster") else []
+        self._outdone.clear()
+        for node, may_tie in finalists(self._tree, self._energy_choice):
+            if may_tie or node is simple:
+                yield from waiting
+                waiting = []
+            if may_tie or (node is not simple and not self._outdone):
+                yield node, may_tie
+        yield from waiting
 
     def _verify_or_narrow(self, harness: Harness, journal: Journal, node: Node, *, may_tie: bool) -> None:
         """A patch that harms another call may do once its guard leaves that call to the old code."""
@@ -261,9 +294,9 @@ class Optimiser:
                 if energy_choice
                 else None
             )
-            finalist = Finalist(harness, files, energy, self._callers)
+            finalist = Finalist(harness, files, energy, self._callers, self._rivals_on(harness))
             try:
-                self._win = finalist.verify(node, against_compile=self._is_worth_compiling(node))
+                self._win = finalist.verify(node, against_compile=self._times_compiler)
             except NotFaster as error:
                 is_level = error.speedup > 1 / (1 + self._settings.slowdown_threshold) and not finalist.is_vetoed
                 if not (may_gain_elsewhere and is_level and (other := finalist.call_that_gains())):
@@ -274,6 +307,7 @@ class Optimiser:
             verdict = Evaluation(outcome, f"verified at {claims.gain(self._win)}", self._win.comparison.speedup)
         except NotFaster as error:
             verdict = Evaluation("not-faster", str(error), error.speedup)
+            self._outdone |= {node} if isinstance(error, Outdone) else set()
         except KernelProError as error:
             verdict = rejection(error)
         node.evaluation = dataclasses.replace(
@@ -291,7 +325,7 @@ class Optimiser:
 
     @property
     def _wants_compiler(self) -> bool:
-        """Whether to time torch.compile too. On a CPU that costs half a minute, so only for a review."""
+        """Whether to race torch.compile too. On a CPU that costs half a minute, so only for a review."""
         by_default = self._record.device.type == "cuda" or self._settings.pr
         return by_default if self._settings.against_compile is None else self._settings.against_compile
 
@@ -299,6 +333,3 @@ class Optimiser:
     def _times_compiler(self) -> bool:
         is_short = (self._problem.profile.operators or 0) <= MAX_OPERATORS
         return self._wants_compiler and self._problem.is_plain_pytorch and is_short
-
-    def _is_worth_compiling(self, node: Node) -> bool:
-        return self._times_compiler and (node.proposal.proposer != "fusion" or bool(node.proposal.state.get("step")))

@@ -32,6 +32,12 @@ def short(harness: Harness, arms: Mapping[str, Arm]) -> Times:
     return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS)
 
 
+def unchecked(harness: Harness, arms: Mapping[str, Arm]) -> Times:
+    """For PyTorch's own versions."""
+    with device_lock.exclusive(harness.record.device):
+        return race(arms, harness.fresh, _SHORT_ROUNDS // 2, _SHORT_SECONDS)
+
+
 def until_settled(harness: Harness, arms: Mapping[str, Arm]) -> Times:
     return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS, _is_settled)
 
@@ -40,10 +46,16 @@ def _is_settled(times: Times) -> bool:
     return times.is_settled("original", "candidate")
 
 
-def full(harness: Harness, arms: Mapping[str, Arm], calls: int, seconds: float) -> tuple[Times, int]:
+def full(
+    harness: Harness,
+    arms: Mapping[str, Arm],
+    calls: int,
+    seconds: float,
+    is_decided: Callable[[Times], bool] = lambda _: True,
+) -> tuple[Times, int]:
     """With the number of calls that were checked. Once the times have settled, others may use the device too."""
     began = device_lock.clock()
-    times = alone(harness, arms, calls, seconds, _is_settled)
+    times = alone(harness, arms, calls, seconds, lambda times: _is_settled(times) and is_decided(times))
     made, seconds_left = times.rounds, seconds - (device_lock.clock() - began)
     if made == calls or seconds_left <= 0:
         return times, made

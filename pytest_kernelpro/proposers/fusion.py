@@ -14,7 +14,7 @@ from pytest_kernelpro.wording import counted
 MAX_OPERATORS = 300
 # Refining takes Inductor up to a minute, and seldom closes a larger gap to another proposer's kernel than this.
 _MOST_BEHIND = 1.3
-_FUSE = ("fuse its {count} operators with torch.compile", "")
+_FUSE = ("fuse its {operators} with torch.compile", "")
 _TUNE = (
     "fuse with torch.compile, and have Inductor tune each kernel's blocks",
     'options={"coordinate_descent_tuning": True}',
@@ -23,6 +23,11 @@ _TEMPLATES = (
     "fuse with torch.compile, epilogues into the matrix products too",
     'mode="max-autotune-no-cudagraphs"',
 )
+
+
+def is_plain_compile(proposal: Proposal) -> bool:
+    """With no options."""
+    return proposal.proposer == Fusion.name and not proposal.state.get("step")
 
 
 class Fusion:
@@ -60,9 +65,14 @@ class Fusion:
 
     def begin(self, node: Node, tree: Tree) -> Callable[[], Proposal]:
         step = self._next_step(node)
-        assert step is not None and self._function and self._problem.definition
+        assert step is not None
+        return lambda: self.proposal(step)
+
+    def proposal(self, step: int = 0) -> Proposal:
+        assert self._function and self._problem.definition
         idea, options = self._steps[step]
         beside, device = FileBeside(self._problem), "cuda" if is_gpu(self._problem.arch) else "cpu"
         path = compiled_path(beside.name, self._function, device, options)
         diff = make_diff(self._problem.root, beside.decorating(path, "torch.compile"))
-        return lambda: Proposal(self.name, idea.format(count=self._problem.profile.operators), diff, {"step": step})
+        operators = counted(self._problem.profile.operators or 0, "operator")
+        return Proposal(self.name, idea.format(operators=operators), diff, {"step": step})

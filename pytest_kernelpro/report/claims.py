@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kernelpro.model import Candidate, Comparison, Energy, Estimate, Finding, TestResult, Win
+from pytest_kernelpro.model import COMPILE, Candidate, Comparison, Energy, Estimate, Finding, TestResult, Win
 from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
@@ -165,6 +165,7 @@ def candidate_status(candidate: Candidate) -> Label:
 def timings(win: Win) -> list[tuple[str, str, str]]:
     """Each version, its median time, and the patch's speed against it."""
     rivals = [("Original", win.comparison), ("Original under torch.compile", win.against_compile)]
+    rivals += [(f"Original under {name}", each) for name, each in win.rivals.items() if name != COMPILE]
     rivals += [("Reference", win.against_reference)] if win.against_reference else []
     missing = ("–", "this is the patch") if win.proposer == "fusion" else (NOT_MEASURED, "")
     rows = [(name, duration(c.old_us), interval(c)) if c else (name, *missing) for name, c in rivals]
@@ -192,6 +193,13 @@ def costs(win: Win) -> Iterator[tuple[str, str]]:
         yield "Small inputs", f"{interval(small.comparison)} at {small.inputs}: {before} before, {after} after"
 
 
+def left_to_pytorch(win: Win) -> str:
+    if not win.left_to_pytorch:
+        return "" if win.left_to_pytorch is None else "no operator"
+    shares = (f"{name} {f'{share:.0%}' if share >= 0.01 else '<1%'}" for name, share in win.left_to_pytorch.items())
+    return f"{', '.join(shares)} of the patch's time"
+
+
 def kept_memory(win: Win) -> str:
     kept, original = win.verification.kept_bytes, win.verification.original_kept_bytes
     return "" if kept is None or original is None else f"{size(kept)}; the original keeps {size(original)}"
@@ -206,6 +214,7 @@ def proof(win: Win) -> list[tuple[str, str]]:
         ("Timed", f"The {BOTH_PASSES} passes together" if win.comparison.times_backward else ""),
         ("Assumes", assumptions(win)),
         ("Tests", _tests_run(win)),
+        ("Left to PyTorch", left_to_pytorch(win)),
         *costs(win),
         ("Error", f"{checks.error:.3g} relative RMS; the original's is {checks.original_error:.3g}"),
         ("Tolerance", checks.tolerance),

@@ -64,8 +64,10 @@ def search_lines(search: Search, folder: Path, *, verbose: bool = False) -> Iter
             yield f"  {claims.energy_in_words(win.energy)}"
         if reference := win.against_reference:
             yield f"  {reference.speedup:.0%} of the reference's speed ({duration(reference.old_us)}) in the same run"
-        if compiled := win.against_compile:
-            yield f"  {compiled.speedup:.2f}× torch.compile's speed ({duration(compiled.old_us)}) in the same run"
+        for name, lead in win.rivals.items():
+            yield f"  {lead.speedup:.2f}× {name}'s speed ({duration(lead.old_us)}) in the same run"
+        if left := claims.left_to_pytorch(win):
+            yield f"  left to PyTorch: {left}"
         yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input"
         yield from (f"  note: {text}" for text in win.verification.left_out[: None if verbose else _MOST_LINES])
         yield from (f"  warning: {warning}" for warning in win.verification.warnings)

@@ -60,8 +60,8 @@ class Request:
     precise: bool = False
     gradients: bool = False
     measure_memory: bool = False
-    # Up to "disassemble", each adds to the one before. A "timeline" is taken alone.
-    trace: Literal["no", "fingerprint", "read", "disassemble", "timeline"] = "no"
+    # Up to "disassemble", each adds to the one before. A "timeline" is taken alone, and so are "operators".
+    trace: Literal["no", "fingerprint", "read", "disassemble", "timeline", "operators"] = "no"
     # Keeps the outputs alive until the next call even when memory is short, to see whether it reuses them.
     keep_outputs: bool = False
     # Turns autograd on, even in a test that has it off.

@@ -64,6 +64,8 @@ class Job:
     seconds: float | None = None
     # Whether to read the machine code of the libraries that the tests build.
     reads_builds: bool = False
+    # Turns cudnn.benchmark on, before the test's first convolution.
+    tunes_cudnn: bool = False
 
     def cache_folder(self, name: str) -> Path:
         return self.scratch / f"cache-{name}"
@@ -158,6 +160,7 @@ class Worker:
                 "changed": list(files),
                 "traces": self.job.traces,
                 "reads_builds": job.reads_builds,
+                "tunes_cudnn": job.tunes_cudnn,
             }
         )
         return self

@@ -209,6 +209,8 @@ class Server:
     ) -> Callable[[], Any]:
         if request.trace == "timeline":
             return functools.partial(tracing.timeline, run, self._device, trace)
+        if request.trace == "operators":
+            return functools.partial(tracing.operators, run, self._device, trace)
         depth = {"read": request.trace != "fingerprint", "disassemble": request.trace == "disassemble"}
         return functools.partial(tracing.trace, run, self._project, self._device, trace, **depth)
 

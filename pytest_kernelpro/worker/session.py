@@ -145,12 +145,17 @@ class _Test(ChildPytest, triton_adapter.Listener):
             name: value for marker in markers for name, value in marker.kwargs.items() if value is not None
         }
         self._stops.start_test(item.nodeid)
+        self._tune_cudnn()
         construction.note_arguments(bool(self._job["subject"]))
         # So that whatever the test draws besides its tensors is the same in every worker.
         random.seed(0)
         torch.manual_seed(0)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(0)
+
+    def _tune_cudnn(self) -> None:
+        if self._job["tunes_cudnn"]:
+            torch.backends.cudnn.benchmark = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
@@ -199,6 +204,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         """Returns only if the judge has the test go on to a later call."""
         triton_adapter.state.listener = triton_adapter.Listener()
         construction.note_arguments(False)
+        self._tune_cudnn()  # the test may have turned it off
         call = Call(function, args, kwargs, Project(self.tree))
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)

@@ -19,6 +19,7 @@ from pytest_kernelpro.capture.inspection import Inspector, loaded_libraries
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.recorder import Recorder, report_cpu_code
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.measure.operator_times import operator_times
 from pytest_kernelpro.measure.roofline import arch_name
 from pytest_kernelpro.measure.timeline import timeline
 from pytest_kernelpro.measure.work import count_work
@@ -83,6 +84,11 @@ class Tracing:
         spans = timeline(lambda: results.append(run()), device, self._tracer, _MOST_SPANS)
         trace["timeline"] = [vars(span) for span in spans]
         return results[0] if results else run()  # it is not run if CUPTI will not record
+
+    def operators(self, run: Callable[[], T], device: torch.device, trace: dict[str, Any]) -> T:
+        results: list[T] = []
+        trace["operators_us"], trace["busy_us"] = operator_times(lambda: results.append(run()), device, self._tracer)
+        return results[0]
 
     def _listings(self, sightings: list[Sighting]) -> dict[str, str]:
         """With source lines, which tell a counter's instructions where they come from."""
