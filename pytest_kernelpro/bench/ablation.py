@@ -9,11 +9,11 @@ from pathlib import Path
 from pytest_kernelpro.bench import stored
 from pytest_kernelpro.bench.arms import AblationArm, Terms, Trial
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
+from pytest_kernelpro.bench.projects import read_report
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.model import TestResult
-from pytest_kernelpro.report.files import read_results
 from pytest_kernelpro.storage import locked
 from pytest_kernelpro.wording import counted
 
@@ -97,12 +97,14 @@ class Ablation:
     def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> Trial:
         to_ask = min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
         counts = trial.arm.feedback != "none" and (to_ask > 0 or not self.per_round)  # only prompts show them
+        verifies = self.verifies and not to_ask
         project = self._suite_of(
             trial.arm,
             max_candidates=self.budget,
             stop_early=False,
-            screen_only=not self.verifies or to_ask > 0,
+            screen_only=not verifies,
             counters=counts and self.suite.settings.get("counters", False),
+            **({"against_compile": False} if verifies else {}),  # or each arm would get a candidate that is not its own
         ).write_project(task, outlook)
         flags = [f"--kernelpro-ask={to_ask}"] if to_ask else []
         flags += ["--kernelpro-tell"] if self.per_round and (trial.waiting or not to_ask) else []
@@ -110,7 +112,7 @@ class Ablation:
             shutil.copyfile(self.exchange / (name + _REPLY), project / REPORT / "prompts" / (name + _REPLY))
         status = run_pytest(project, flags)
         try:
-            (result,), _ = read_results(project / REPORT)
+            result, _ = read_report(project / REPORT)
         except (ConfigError, ValueError):
             trial = dataclasses.replace(trial, note=f"pytest exited with {status}", failed=True)
         else:

@@ -14,29 +14,15 @@ from typing import Any
 import torch
 
 from pytest_kernelpro import __version__
-from pytest_kernelpro.bench import rows, stored
+from pytest_kernelpro.bench import projects, rows, stored
+from pytest_kernelpro.bench.baselines import TUNE_CUDNN
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.rows import Row
-from pytest_kernelpro.bench.tasks import TEST_FILE, Outlook, Task, look_ahead
+from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.roofline import device_name
-from pytest_kernelpro.report.files import read_results, slug
+from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.storage import write_atomically
-
-_TEST = """\
-import pytest
-import task
-import torch
-
-from pytest_kernelpro.bench.tasks import build
-
-
-@pytest.mark.kernelpro(optimize=True, precision={precision!r})
-def test_task(kernelpro):
-    model, inputs = build(vars(task), {device!r}, tf32={tf32})
-    with torch.no_grad():
-        kernelpro(model, *inputs)
-"""
 
 
 def _as_toml(value: Any) -> str:
@@ -53,6 +39,8 @@ class Suite:
     settings: dict[str, Any]
     tf32: bool = True
     say: Callable[[str], None] = print
+    # Whether the backward pass is timed too.
+    train: bool = False
 
     def __post_init__(self) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -64,7 +52,7 @@ class Suite:
             "kernelpro": __version__,
             "tf32": self.tf32,
             "settings": self.settings,
-        }
+        } | ({"train": True} if self.train else {})
 
     def project_of(self, task: Task) -> Path:
         return self.folder / "tasks" / slug(task.name, task.name)
@@ -76,8 +64,10 @@ class Suite:
 
     def run(self, tasks: Sequence[Task], jobs: int = 1) -> list[Row]:
         """Those that are done already are not run again."""
+        if self.train and (operator := next((task for task in tasks if task.shapes), None)):
+            raise ConfigError(f"--train is for tasks in KernelBench's format, and {operator.name} is in Atrex-Bench's")
         done = {(row.task, row.digest): row for row in self.stored() if not row.failed}
-        outlooks = {task: look_ahead(task) for task in tasks if (task.name, task.digest) not in done}
+        outlooks = {task: look_ahead(task, train=self.train) for task in tasks if (task.name, task.digest) not in done}
         waiting = {task: outlook.device_bytes for task, outlook in outlooks.items()}
         if len(waiting) < len(tasks):
             self.say(f"{len(tasks) - len(waiting)} of {len(tasks)} tasks are done already")
@@ -104,8 +94,7 @@ class Suite:
         precision = "tf32" if self.tf32 and outlook.has_products else None
         table = "".join(f"{name} = {_as_toml(value)}\n" for name, value in self.settings.items())
         write_atomically(project / "pyproject.toml", f"[tool.pytest.ini_options]\n\n[tool.kernelpro]\n{table}")
-        write_atomically(project / TEST_FILE, _TEST.format(precision=precision, device=self.device, tf32=self.tf32))
-        shutil.copyfile(task.path, project / "task.py")
+        projects.write_sources(project, task, self.device, precision, tf32=self.tf32, train=self.train)
         return project
 
     def _run(self, task: Task, outlook: Outlook) -> tuple[Row, bool]:
@@ -113,8 +102,10 @@ class Suite:
         project, row = self.write_project(task, outlook), Row(task.name, task.digest, self.terms)
         status = run_pytest(project)
         try:
-            (result,), _ = read_results(project / REPORT)
+            result, results = projects.read_report(project / REPORT)
             row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)
+            labels = {projects.id_of_test(number): shape.label for number, shape in enumerate(task.shapes)}
+            row = rows.with_shapes(row, labels, results)
         except (ConfigError, ValueError):
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
         if was_cramped and not row.found_by:  # on a card with more room it may yet win
@@ -124,9 +115,18 @@ class Suite:
         return self._with_baselines(project, row) if row.compile_us is None else row, was_cramped
 
     def _with_baselines(self, project: Path, row: Row) -> Row:
-        command = [sys.executable, "-m", "pytest_kernelpro.bench.baselines", self.device, str(int(self.tf32))]
-        done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
-        if done.returncode:
-            cause = done.stderr.strip().rpartition("\n")[2][:200]
+        try:
+            times = self._time_baselines(project)
+            row = dataclasses.replace(row, eager_us=times["eager_us"], compile_us=times["compile_us"])
+            if times["uses_cudnn"]:
+                tuned = self._time_baselines(project, TUNE_CUDNN)
+                row = dataclasses.replace(row, cudnn_us=min(tuned["eager_us"], tuned["compile_us"]))
+        except subprocess.CalledProcessError as error:
+            cause = error.stderr.strip().rpartition("\n")[2][:200]
             return dataclasses.replace(row, note=f"{row.note}; torch.compile failed: {cause}")
-        return dataclasses.replace(row, **json.loads(done.stdout.splitlines()[-1]))
+        return row
+
+    def _time_baselines(self, project: Path, *flags: str) -> Any:
+        command = [sys.executable, "-m", "pytest_kernelpro.bench.baselines", self.device, *flags]
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
+        return json.loads(done.stdout.splitlines()[-1])

@@ -1,4 +1,4 @@
-"""`kernelpro bench`: the search on a suite of task files, beside eager and torch.compile."""
+"""`kernelpro bench`: the search on a suite of tasks, beside PyTorch's own versions."""
 
 import argparse
 import tomllib
@@ -13,7 +13,7 @@ from pytest_kernelpro.wording import unknown_name
 
 def add_suite_arguments(parser: argparse.ArgumentParser, out: str) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", type=Path, metavar="PATH", help="task files in KernelBench's format, or folders of them")
+    add("paths", nargs="+", type=Path, metavar="PATH", help="KernelBench tasks, Atrex-Bench operators, or folders")
     add("--out", type=Path, default=Path(out), metavar="DIR", help=f"for results, and to resume from (default: {out})")
     add("--jobs", type=positive, default=1, metavar="N", help="tasks at a time, memory allowing; timings stay apart")
     add("--no-tf32", dest="tf32", action="store_false", help="forbid TF32 for every version")
@@ -40,15 +40,18 @@ def chosen_settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> 
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    chosen = chosen_settings(arguments, {"budget": arguments.budget, "against_compile": True})
+    defaults = {"budget": arguments.budget, "against_compile": True, "compile_every_call": True}
+    chosen = chosen_settings(arguments, defaults)
 
     from pytest_kernelpro.bench import table
     from pytest_kernelpro.bench.suite import Suite
     from pytest_kernelpro.bench.tasks import find_tasks
     from pytest_kernelpro.storage import write_atomically
 
-    tasks = find_tasks(arguments.paths)
-    suite = Suite(arguments.out.resolve(), chosen, arguments.tf32, say=lambda line: print(line, flush=True))
+    tasks = find_tasks(arguments.paths, all_shapes=arguments.all_shapes)
+    suite = Suite(
+        arguments.out.resolve(), chosen, arguments.tf32, lambda line: print(line, flush=True), arguments.train
+    )
     try:
         rows = suite.run(tasks, arguments.jobs)
         summary = table.summary(suite.stored())
@@ -63,4 +66,6 @@ def add_to(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="search and verify a suite of tasks; exits with 1 if one could not run")
     add_suite_arguments(bench, "reports/bench")
     bench.add_argument("--budget", type=float, default=90.0, metavar="SECONDS", help="of search a task (default: 90)")
+    bench.add_argument("--train", action="store_true", help="time the forward and backward passes together")
+    bench.add_argument("--all-shapes", action="store_true", help="of an operator; default: largest, median, smallest")
     bench.set_defaults(run=_bench)
