@@ -168,6 +168,6 @@ class EnergyChoice:
         finally:
             harness.release(*workers.values())
         lower = f"#{node.id} has a lower energy proxy than #{rival.id}"
-        pace, doubt = in_words(times.compare(*workers)), doubt_about_tie(times, *workers)
+        pace, doubt = in_words(times.compare(str(rival.id), str(node.id))), doubt_about_tie(times, *workers)
         self._notes.append(f"{lower}, and runs at {pace} of its speed" + (f", but {doubt}" if doubt else ""))
         return not doubt
