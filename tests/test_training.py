@@ -136,14 +136,14 @@ def test_the_profile_has_both_passes_and_the_baseline_only_the_forward_pass(proj
 
 
 def test_a_gain_in_the_backward_pass_wins_and_every_report_says_what_was_timed(project):
-    project.write("kernel.py", kernel(0.005, 1 << 21)).write("test_kernel.py", TEST + INFERENCE)
+    project.write("kernel.py", kernel(0.002, 1 << 19)).write("test_kernel.py", TEST + INFERENCE)
 
     outcome = project.judge("kernel.py", kernel())
 
     (result,) = (each for each in read_results(project.root / "reports/kernelpro")[0] if each.candidates)
     win = result.searches[0].win
     assert win and [call.comparison.times_backward for call in win.calls] == [True, False], outcome.output
-    assert win.verification.kept_bytes < 1 << 20 < 7 << 20 < win.verification.original_kept_bytes < 9 << 20
+    assert win.verification.kept_bytes < 1 << 20 < win.verification.original_kept_bytes < 3 << 20
     body = markdown.pull_request_body(result, result.searches[0], "pytest")
     for text in (outcome.output, body, project.read("reports/kernelpro/index.html")):
         assert "forward and backward" in text and "the original keeps" in text and "no backward pass" not in text
