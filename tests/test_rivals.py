@@ -47,7 +47,9 @@ def test_shift(kernelpro):
 
 
 def test_torch_compile_is_raced_past_the_limits_and_offered_in_place_of_a_patch_that_it_outdoes(project):
-    project.write("kernel.py", KERNEL.format(seconds=0.004)).write("conftest.py", CONFTEST).write("test_kernel.py", TEST)
+    project.write("kernel.py", KERNEL.format(seconds=0.004)).write("conftest.py", CONFTEST).write(
+        "test_kernel.py", TEST
+    )
     project.write("reply.md", f"CHOSEN: wait less\nFILE: kernel.py\n```python\n{KERNEL.format(seconds=0.002)}```\n")
     project.configure("command = 'cat reply.md'\nproposers = ['command']\nmax_candidates = 1\nagainst_compile = true")
     # As when screening flatters a patch.

@@ -1,5 +1,8 @@
 """A call that needs gradients is timed with its backward pass."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,8 +11,12 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.measure.work import count_work
+from pytest_kernelpro.model import Profile
+from pytest_kernelpro.optimise.problem import identity
+from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.report import markdown
 from pytest_kernelpro.report.files import read_results
+from pytest_kernelpro.settings import Settings
 from pytest_kernelpro.worker.outputs import gradients
 
 # Its forward pass is as quick as it can be, so only the backward pass has anything to gain.
@@ -172,11 +179,8 @@ def test_a_slower_backward_pass_is_blocked_against_another_commit(project):
     assert outcome.test["blocked_by"] and "longer than at HEAD, forward and backward" in outcome.output
 
 
-def test_a_search_does_not_resume_from_the_journal_of_the_forward_pass(project):
-    test = TEST.replace("assume=", "optimize=True, assume=").replace("    assert", "    with torch.no_grad(): assert")
-    project.write("kernel.py", kernel()).write("test_kernel.py", test).run("--kernelpro-ask=1")
-    project.edit("test_kernel.py", "no_grad", "enable_grad").run("--kernelpro-ask=1")
+def test_a_search_does_not_resume_from_the_journal_of_the_forward_pass(tmp_path):
+    check = SimpleNamespace(watch=SimpleNamespace(settings=Settings()), inspection=SimpleNamespace(kernels=()))
+    forward = Problem(tmp_path, "f", {"k.py": ""}, None, (), "sm_90", Profile("f", "", 1.0, ()))
 
-    prompts = [path.read_text() for path in project.root.glob("reports/kernelpro/prompts/*.prompt.md")]
-    assert len(list(project.root.glob("reports/kernelpro/journal/*"))) == 2
-    assert sum("This is a training call" in prompt for prompt in prompts) == 1
+    assert identity(check, forward) != identity(check, dataclasses.replace(forward, times_backward=True))
