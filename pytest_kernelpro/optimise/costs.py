@@ -1,21 +1,22 @@
-"""What a patch costs beside its gain: its first call, its speed on small inputs, and traits that the gate guards."""
+"""What a patch costs beside its gain: its first call, memory, speed on small inputs, and traits that are gated."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import shapes_in_words
 from pytest_kernelpro.errors import WorkerError, Wrong
-from pytest_kernelpro.measure import paired
 from pytest_kernelpro.model import Finding, JudgedCall
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.probes.shapes import batches
-from pytest_kernelpro.verify.race import Arm, race
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.race import race
 from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.wording import exception_line
 from pytest_kernelpro.worker.client import Worker
 
+_log = logging.getLogger(__name__)
 _ROUNDS, _SECONDS = 48, 0.3
 _COMPILES = re.compile(r"\btorch\.compile\b")
 
@@ -33,10 +34,34 @@ def first_call_seconds(harness: Harness, candidate: Worker) -> float:
     candidate.wait_until_ready()
     began = device_lock.clock()
     try:
-        candidate.run(harness.hidden.base, Request())
+        candidate.run(harness.hidden.base, harness.timed())
     except WorkerError as error:
         raise type(error)(f"{error}, on the test's own inputs") from None
     return round(device_lock.clock() - began, 1)
+
+
+def memory(harness: Harness, worker: Worker) -> tuple[int, int | None]:
+    """The peak of a warm call, and what a training call keeps between its passes."""
+    worker.run(harness.hidden.base, harness.timed())
+    run = worker.run(harness.hidden.base, harness.timed(measure_memory=True))
+    return run.peak_bytes, run.kept_bytes
+
+
+def left_to_pytorch(harness: Harness, candidate: Worker, time_us: float, notes: list[str]) -> dict[str, float] | None:
+    """Each operator's share of the time, the largest first. On a GPU that is the time in which a kernel ran."""
+    request = harness.timed(trace="operators")
+    try:
+        candidate.run(harness.hidden.base, request)  # being watched may make it compile again
+        with device_lock.exclusive(harness.record.device):
+            trace = candidate.run(harness.hidden.base, request).trace
+        times = {str(name): float(us) for name, us in trace["operators_us"].items()}
+        whole_us = max(float(trace["busy_us"]) or time_us, sum(times.values()))
+        return {name: round(times[name] / whole_us, 4) for name in sorted(times, key=lambda name: -times[name])}
+    except Exception as error:  # it only advises
+        _log.debug("timing a patch's operators failed", exc_info=True)
+        why = f"it {error}" if isinstance(error, WorkerError) else exception_line(error)
+        notes.append(f"the operators that the patch leaves to PyTorch were not timed: {why}")
+        return None
 
 
 def _one_token(hidden: HiddenInputs) -> Iterator[dict[str, tuple[int, ...]]]:
@@ -52,15 +77,16 @@ def on_small_inputs(harness: Harness, original: Worker, candidate: Worker) -> Ju
     for shapes in _one_token(harness.hidden) if not harness.record.is_launch else ():
         if shapes == harness.hidden.shapes:
             return None
-        inputs, arms = harness.hidden.resized(shapes), {"original": Arm(original), "candidate": Arm(candidate)}
+        inputs = harness.hidden.resized(shapes)
+        arms = {"original": harness.arm(original), "candidate": harness.arm(candidate)}
         try:
             for worker in (original, candidate):
-                worker.run(inputs, Request())
+                worker.run(inputs, harness.timed())
             with device_lock.exclusive(harness.record.device):
                 times = race(arms, lambda: inputs, _ROUNDS, _SECONDS)  # noqa: B023
         except WorkerError:
             continue
-        comparison = paired.compare(*(times.samples[name]["wall"] for name in arms))
+        comparison = times.compare("original", "candidate", "wall")
         return JudgedCall(harness.job.test_id, shapes_in_words(inputs), comparison)
     return None
 

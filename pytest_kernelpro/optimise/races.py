@@ -9,7 +9,7 @@ from pytest_kernelpro.errors import KernelRaised
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.verify.race import Arm, race
-from pytest_kernelpro.verify.runner import Request, Run
+from pytest_kernelpro.verify.runner import Run
 from pytest_kernelpro.verify.times import Times
 
 _SHORT_ROUNDS, _SHORT_SECONDS = 60, 2.0
@@ -32,6 +32,12 @@ def short(harness: Harness, arms: Mapping[str, Arm]) -> Times:
     return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS)
 
 
+def unchecked(harness: Harness, arms: Mapping[str, Arm]) -> Times:
+    """For PyTorch's own versions."""
+    with device_lock.exclusive(harness.record.device):
+        return race(arms, harness.fresh, _SHORT_ROUNDS // 2, _SHORT_SECONDS)
+
+
 def until_settled(harness: Harness, arms: Mapping[str, Arm]) -> Times:
     return alone(harness, arms, _SHORT_ROUNDS, _SHORT_SECONDS, _is_settled)
 
@@ -40,10 +46,16 @@ def _is_settled(times: Times) -> bool:
     return times.is_settled("original", "candidate")
 
 
-def full(harness: Harness, arms: Mapping[str, Arm], calls: int, seconds: float) -> tuple[Times, int]:
+def full(
+    harness: Harness,
+    arms: Mapping[str, Arm],
+    calls: int,
+    seconds: float,
+    is_decided: Callable[[Times], bool] = lambda _: True,
+) -> tuple[Times, int]:
     """With the number of calls that were checked. Once the times have settled, others may use the device too."""
     began = device_lock.clock()
-    times = alone(harness, arms, calls, seconds, _is_settled)
+    times = alone(harness, arms, calls, seconds, lambda times: _is_settled(times) and is_decided(times))
     made, seconds_left = times.rounds, seconds - (device_lock.clock() - began)
     if made == calls or seconds_left <= 0:
         return times, made
@@ -58,7 +70,7 @@ def full(harness: Harness, arms: Mapping[str, Arm], calls: int, seconds: float) 
 
 def in_bursts(harness: Harness, arms: Mapping[str, Arm]) -> Times | None:
     size = size_in_bytes(value for name, value in harness.record.inputs.items() if is_argument(name))
-    request = Request(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
+    request = harness.timed(burst=max(_SHORTEST_BURST, min(_BURST_BYTES // max(size, 1), _LONGEST_BURST)))
     try:
         return short(harness, {name: dataclasses.replace(arm, request=request) for name, arm in arms.items()})
     except KernelRaised:  # so many copies of the inputs may not fit

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 
-from pytest_kernelpro.model import Finding, Search, TestResult
+from pytest_kernelpro.model import Comparison, Finding, Search, TestResult
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.wording import counted, duration
 
@@ -46,10 +46,16 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _before_and_after(comparison: Comparison) -> str:
+    return f"{duration(comparison.old_us)} -> {duration(comparison.new_us)}"
+
+
 def search_lines(search: Search, folder: Path, *, verbose: bool = False) -> Iterator[str]:
     yield f"{search.kernel}: {search.summary}"
     if win := search.win:
-        yield f"  {duration(win.comparison.old_us)} -> {duration(win.comparison.new_us)} on {win.device}"
+        yield f"  {_before_and_after(win.comparison)} on {win.device}{claims.passes(win.comparison)}"
+        if kept := claims.kept_memory(win):
+            yield f"  kept between the passes: {kept}"
         if rows := claims.by_shape(win):
             shown = rows if verbose else rows[:_MOST_LINES]
             yield from (f"  {line}" for line in _table([claims.BY_SHAPE, *shown]))
@@ -58,8 +64,10 @@ def search_lines(search: Search, folder: Path, *, verbose: bool = False) -> Iter
             yield f"  {claims.energy_in_words(win.energy)}"
         if reference := win.against_reference:
             yield f"  {reference.speedup:.0%} of the reference's speed ({duration(reference.old_us)}) in the same run"
-        if compiled := win.against_compile:
-            yield f"  {compiled.speedup:.2f}× torch.compile's speed ({duration(compiled.old_us)}) in the same run"
+        for name, lead in win.rivals.items():
+            yield f"  {lead.speedup:.2f}× {name}'s speed ({duration(lead.old_us)}) in the same run"
+        if left := claims.left_to_pytorch(win):
+            yield f"  left to PyTorch: {left}"
         yield f"  verified on {counted(len(win.verification.inputs_tried), 'kind')} of input"
         yield from (f"  note: {text}" for text in win.verification.left_out[: None if verbose else _MOST_LINES])
         yield from (f"  warning: {warning}" for warning in win.verification.warnings)
@@ -103,7 +111,7 @@ def summary(
         # Of a test that only has the marker, nobody expects times or counters.
         _grouped((text, r.id) for r in results if r.profiles for text in claims.unevaluated(r)),
         _grouped(
-            (f"against the other commit: {c.verdict}, {duration(c.old_us)} -> {duration(c.new_us)}", r.id)
+            (f"against the other commit: {c.verdict}, {_before_and_after(c)}{claims.passes(c)}", r.id)
             for r in results
             for c in r.against
         ),

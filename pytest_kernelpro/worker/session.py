@@ -18,7 +18,7 @@ from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER, TARGET_VARIABLE, without_parameters
-from pytest_kernelpro.measure import clock
+from pytest_kernelpro.measure import backward, clock
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, raised, server
@@ -45,7 +45,7 @@ class Host:
     def __init__(self, channel: Channel, inputs: Arena, outputs_arena: Arena) -> None:
         self.channel, self.arenas = channel, (inputs, outputs_arena)
         self.state = GlobalState()
-        self.state.watch(clock, server, loop, outputs, server.Server)
+        self.state.watch(clock, backward, backward.Backward, server, loop, outputs, server.Server, torch.autograd)
         self.opened: set[str] = set()
         self.spawned = False
         self.tracing: Tracing | None = None
@@ -145,12 +145,17 @@ class _Test(ChildPytest, triton_adapter.Listener):
             name: value for marker in markers for name, value in marker.kwargs.items() if value is not None
         }
         self._stops.start_test(item.nodeid)
+        self._tune_cudnn()
         construction.note_arguments(bool(self._job["subject"]))
         # So that whatever the test draws besides its tensors is the same in every worker.
         random.seed(0)
         torch.manual_seed(0)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(0)
+
+    def _tune_cudnn(self) -> None:
+        if self._job["tunes_cudnn"]:
+            torch.backends.cudnn.benchmark = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
@@ -199,6 +204,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         """Returns only if the judge has the test go on to a later call."""
         triton_adapter.state.listener = triton_adapter.Listener()
         construction.note_arguments(False)
+        self._tune_cudnn()  # the test may have turned it off
         call = Call(function, args, kwargs, Project(self.tree))
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)
@@ -222,7 +228,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         host.channel.send(found)
         while (message := host.channel.receive())["do"] in ("call", "loop", "export"):
             if message["do"] == "loop":
-                host.channel.send(loop.queue_calls(call, host.arenas[0], message))
+                host.channel.send(loop.queue_calls(call, host.arenas[0], message, calls.backward_passes))
             elif message["do"] == "export":
                 host.channel.send(export_inputs(call, host.arenas[0], message))
             else:
