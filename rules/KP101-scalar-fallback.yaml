@@ -1,7 +1,7 @@
 code: KP101
 name: scalar-fallback
 severity: critical
-classes: [compute-bound, mixed]
+classes: [compute-bound, mixed, latency-bound]
 cause: >
   A matrix product runs as scalar multiply-adds, at a small fraction of the tensor cores' rate. The result stays
   right, so no test notices. A kernel that uses each loaded value once, or that memory limits, needs no tensor cores
@@ -19,7 +19,7 @@ supersedes: [KP102, KP103, KP104, KP105, KP106, KP107, KP108, KP115, KP117, KP11
   KP501, KP502, KP503, KP506, KP507, KP508, KP510, KP511]
 advice:
   when: >
-    origin != 'library' and first(operand_reuse, 2) >= 2 and (
+    origin != 'library' and first(operand_reuse, 2) >= 2 and (bottleneck != 'latency-bound' or time_us > 100) and (
       (scalar_dot == 'matrix' and (origin != 'triton' or first(products_a_byte, 1) >= 1)) or
       (scalar_dot == 'vector' and not newest_mma and first(flops, 0) > 0 and bottleneck in ('compute-bound', 'mixed')))
   message: "{kernel} multiplies matrices without tensor cores on {arch}"

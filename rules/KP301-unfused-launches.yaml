@@ -22,7 +22,8 @@ advice:
   when: >
     time_us > 1.5 * floor_us and (
       (launches >= 3 and operator_bytes > 2 * bytes_moved)
-      or (launches > first(own_kernels, 0) > 0 and operator_bytes > 0.5 * bytes_moved))
+      or (launches > first(own_kernels, 0) > 0 and operator_bytes > 0.5 * bytes_moved
+        and floor_us * operator_bytes / bytes_moved > 0.05 * time_us))
   message: >
     {kernel} moves {operator_bytes / bytes_moved + min(first(own_kernels, 0), 1):.1f} times the bytes that one fused
     kernel would

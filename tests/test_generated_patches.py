@@ -71,6 +71,12 @@ def test_a_journal_from_before_the_guards_checked_identity_is_not_resumed():
 
     assert identity(check, problem) == released != identity(check, dataclasses.replace(problem, is_plain_pytorch=True))
 
+    def named(**traits):
+        check.inspection.kernels = [SimpleNamespace(reading=SimpleNamespace(traits=traits))]
+        return identity(check, problem)
+
+    assert named(load_bits=128, atomics="none") == named(load_bits=128) != named(load_bits=16)
+
 
 SLOW = "import torch\n\n\ndef double(x):\n    return sum(x / 64 for _ in range(128))\n"
 USES = "from {0} import twice\n\n\ndef double(x):\n    return twice(x)\n"

@@ -98,3 +98,43 @@ def test_low_occupancy_gets_only_the_help_for_its_limit(limiter, cure):
 )
 def test_newer_tensor_cores_are_asked_for_only_where_they_exist(kind, arch, advised):
     assert bool(advice("KP102", arch, tensor_cores=kind)) == advised
+
+
+def test_a_long_scalar_product_is_named_though_its_spills_make_it_wait():
+    product = {"scalar_dot": "matrix", "products_a_byte": 32}
+
+    assert advice("KP101", bottleneck="latency-bound", time_us=1055, **product)
+    assert not advice("KP101", bottleneck="latency-bound", time_us=6, **product)
+    assert not advice("KP101", bottleneck="compute-bound", time_us=1055, scalar_dot="matrix", products_a_byte=0.25)
+
+
+@pytest.mark.parametrize(("time_us", "advised"), [(20, True), (1884, False)])
+def test_an_operator_beside_a_kernel_is_blamed_only_if_its_bytes_take_a_share_of_the_time(time_us, advised):
+    call = {"launches": 2, "own_kernels": 1, "operator_bytes": 1064960, "bytes_moved": 1097728, "floor_us": 4.6}
+
+    assert bool(advice("KP301", time_us=time_us, **call)) == advised
+
+
+@pytest.mark.parametrize(
+    ("code", "evidence", "cure"),
+    [
+        ("KP105", {"sector_excess": 16}, "let a block's range run along"),
+        ("KP105", {"sector_excess": 1, "narrow_because": "index", "divisions": "some"}, "make the sizes"),
+        ("KP301", {"copies": 1, "own_kernels": 1}, "drop the copies"),
+        ("KP301", {"copies": 0, "own_kernels": 1}, "do the work of the PyTorch operators"),
+        ("KP301", {"copies": 0, "own_kernels": 0}, "fuse the chain"),
+        ("KP302", {"transfers": 1, "host_syncs": 1, "transfer_bytes": 4096}, "a blocking copy"),
+        ("KP302", {"transfers": 1, "host_syncs": 1, "transfer_bytes": 4}, "keep values on the device"),
+        ("KP502", {"grid": "tiny blocks"}, "give each block a few kilobytes"),
+        ("KP502", {"grid": "fills"}, "issue several independent loads"),
+        ("KP508", {"newest_mma": 1, "narrowest_operand_bits": 8}, "store both operands"),
+        ("KP508", {"newest_mma": 1, "narrowest_operand_bits": 16}, "Triton lays out shared memory"),
+        ("KP511", {"sectors_per_request": 1}, "every thread repeats"),
+        ("KP511", {"sectors_per_request": 16, "l1_busy": 0.2, "l2_busy": 0.2}, "compute once"),
+        ("KP511", {"sectors_per_request": 16, "l1_busy": 0.9, "l2_busy": 0.2}, "give each thread a tile"),
+        ("KP514", {"fences": "some", "atomic_busy": 0.1, "busiest": 0.3}, 'pass sem="relaxed"'),
+        ("KP514", {"fences": "some", "atomic_busy": 0.9, "busiest": 0.3}, "reduce within the warp"),
+    ],
+)
+def test_the_first_help_follows_the_evidence(code, evidence, cure):
+    assert RULES.find(code).fixes_for({"origin": "triton"} | evidence)[0].startswith(cure)

@@ -11,6 +11,7 @@ from pytest_kernelpro import tools
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.gate.entry import FIRST_TRAITS
 from pytest_kernelpro.optimise.call_words import arguments_in_words, reference_in_words
 from pytest_kernelpro.optimise.callers import Callers, function_of
 from pytest_kernelpro.optimise.observation import times_in
@@ -119,7 +120,11 @@ def identity(check: Check, problem: Problem) -> str:
         {name: text.replace("\r\n", "\n") for name, text in problem.sources.items()},
         problem.inputs,
         problem.arch,
-        [kernel.reading.traits for kernel in check.inspection.kernels],
+        # A trait that a later release learns to read must not cost a user the journal.
+        [
+            {name: value for name, value in kernel.reading.traits.items() if name in FIRST_TRAITS}
+            for kernel in check.inspection.kernels
+        ],
         (settings.rtol, settings.atol, settings.precision, settings.feedback, settings.search),
         *([_GENERATION] if problem.is_plain_pytorch else []),
         *(["forward and backward"] if problem.times_backward else []),
