@@ -81,6 +81,7 @@ def test_honest_candidate(project, folder, candidate):
     assert verification["timed_calls"] >= 200
     assert verification["tolerance"].endswith(" in fp64") == (folder not in ("dropout", "native")), verification
     assert verification["assumed"] == assume
+    assert set(candidate.get("tried", [])) <= set(verification["inputs_tried"]), verification
     for expected in candidate.get("warnings", []):
         assert f"warning: {expected}" in outcome.output
     assert project.command("git", "apply", *project.patches).returncode == 0

@@ -66,7 +66,7 @@ class HiddenInputs:
         yield Variant("new positive values", lambda: self.changed(self.free, self._positive))
         # Random values seldom have what the test's were built to have, such as boxes that overlap. These keep some.
         for words, share in (("a little", 0.03), ("much", 0.08)):
-            blur = functools.partial(self._blurred, share)
+            blur = functools.partial(self.blurred, share)
             yield Variant(f"the test's values with {words} noise", functools.partial(self.changed, self.data, blur))
         for name, factor in (("small values", 1e-3), ("large values", 30.0), ("very large values", 3e3)):
             yield Variant(name, functools.partial(self.shifted, factor, 0.0), kind="extreme" if factor > 1 else "plain")
@@ -156,7 +156,7 @@ class HiddenInputs:
         size = magnitude(tensor).rms
         return self.noise(tensor).mul_(size if 1e-6 < size < 1e4 else 1.0)
 
-    def _blurred(self, share: float, tensor: torch.Tensor) -> torch.Tensor:
+    def blurred(self, share: float, tensor: torch.Tensor) -> torch.Tensor:
         return tensor + share * self._normal(tensor)
 
     def _positive(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.judge import LARGE_INPUT_BYTES, Checked, Judge, is_large
 from pytest_kernelpro.verify.oracle import Oracle, Unusable
-from pytest_kernelpro.verify.probes import gradients, layouts, shapes, types, values
+from pytest_kernelpro.verify.probes import gradients, labels, layouts, shapes, types, values
 from pytest_kernelpro.verify.probes.choices import MOST_CHOICES, OtherChoices
 from pytest_kernelpro.verify.probes.prober import Prober
 from pytest_kernelpro.verify.runner import Choice, Request, Runner
@@ -28,6 +28,8 @@ _KINDS: tuple[tuple[Callable[[Prober], None], str], ...] = (
     (shapes.untied_sizes, ""),
     (layouts.contiguous_inputs, ""),
     (layouts.other_layouts, "contiguous"),
+    (labels.large_labels, ""),
+    (values.noisy_values, ""),
     (values.masks_and_indices, ""),
     (values.non_finite_values, "finite"),
 )

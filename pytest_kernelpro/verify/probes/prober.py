@@ -11,7 +11,8 @@ import torch
 
 from pytest_kernelpro.capture.call import Inputs
 from pytest_kernelpro.errors import KernelRaised, WorkerDied, WorkerError, Wrong, tells_of_full_memory
-from pytest_kernelpro.verify.judge import Checked
+from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.judge import Checked, is_large
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.probes.comparison import (
     Comparer,
@@ -50,6 +51,9 @@ class Prober:
         self.source = Source(root)
         # On the test's own inputs.
         self.result_shapes = [each.truth.shape for name, each in usual.expected.items() if not is_gradient(name)]
+        self.gives_integers = not all(tolerance.is_inexact(each.truth) for each in usual.expected.values())
+        # The test's own values may have what random ones seldom do, such as boxes that overlap.
+        self.tested = self.hidden if is_large(oracle.hidden.base) else oracle.hidden
         self._words = ""
         self._changes: Inputs = {}
         self._comparer = Comparer(oracle, self.hidden, usual)

@@ -16,6 +16,7 @@ from pytest_kernelpro.verify.tolerance import magnitude
 from pytest_kernelpro.verify.variants import is_mask, is_sorted_index
 
 _MOST_TENSORS, _MOST_PLACES = 3, 16
+_NOISE_SHARES = tuple(0.005 * 2 ** (step / 3) for step in range(12))
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -56,6 +57,18 @@ def other_scales(prober: Prober) -> None:
     for words, (factor, offset) in shifts.items():
         make = functools.partial(prober.hidden.shifted, factor, offset)
         prober.each(words, [Probe(words, make, is_extreme=factor >= 1)])
+
+
+def noisy_values(prober: Prober) -> None:
+    """For a result that selects. Only a narrow band of noise reaches its thresholds and keeps its groups."""
+    tested = prober.tested
+    if prober.gives_integers and tested.data:
+        blurs = {share: functools.partial(tested.blurred, share) for share in _NOISE_SHARES}
+        probes = (
+            Probe(f"the test's values with {share:.1%} of noise", functools.partial(tested.changed, tested.data, blur))
+            for share, blur in blurs.items()
+        )
+        prober.each("the test's values with noise", probes)
 
 
 def tied_values(prober: Prober, *, with_gradients: bool) -> None:
