@@ -17,8 +17,7 @@ GATE_ONLY = "gate"
 TARGET_VARIABLE = "KERNELPRO_WORKER_TARGET"
 WORKER_REPORT_FOLDER = ".kernelpro-report"
 # In the report folder.
-JOURNAL_FOLDER, PROMPT_FOLDER = "journal", "prompts"
-PROMPT_SUFFIX, REPLY_SUFFIX = ".prompt.md", ".reply.md"
+JOURNAL_FOLDER = "journal"
 # For workers: the project's own command-line options, as JSON.
 OPTIONS_VARIABLE = "KERNELPRO_OPTIONS"
 # For workers: Triton's caches that they may read beside their own.

@@ -159,6 +159,7 @@ def printing(folder, raw, source):
 
 class Record(SimpleNamespace):
     awaits_counters, subject, device = True, {"call": 0}, torch.device("cpu")
+    backward_sightings = ()
 
 
 def counted(folder, *names):

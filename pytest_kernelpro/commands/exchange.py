@@ -9,8 +9,8 @@ from typing import Any
 
 from pytest_kernelpro.commands import Commands, add_json_flag, positive, print_json, refuse_pytest_options
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.keys import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.model import Search, TestResult
+from pytest_kernelpro.prompt_files import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 
 
 def _exchange(arguments: argparse.Namespace) -> int:

@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_kernelpro.keys import OPTIONS_VARIABLE, PROMPT_FOLDER
+from pytest_kernelpro.keys import OPTIONS_VARIABLE
 from pytest_kernelpro.optimise.compile_first import CompileFirst
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
 from pytest_kernelpro.optimise.screening import Screener
+from pytest_kernelpro.prompt_files import PROMPT_FOLDER
 from pytest_kernelpro.proposers import stored_task
 from pytest_kernelpro.proposers.agent import Mailbox
 from pytest_kernelpro.proposers.problem import Problem

@@ -13,12 +13,13 @@ import pytest
 from pytest_kernelpro.check.diagnosis import advice_on
 from pytest_kernelpro.diagnose.rulebook import Rulebook
 from pytest_kernelpro.errors import ConfigError, NotChecked
-from pytest_kernelpro.keys import JOURNAL_FOLDER, OPTIONS_VARIABLE, PROMPT_FOLDER, without_parameters
+from pytest_kernelpro.keys import JOURNAL_FOLDER, OPTIONS_VARIABLE, without_parameters
 from pytest_kernelpro.model import Value
 from pytest_kernelpro.optimise.compile_check import Compilation, Verdict, compile_all
 from pytest_kernelpro.optimise.feedback import finding_in_words
 from pytest_kernelpro.patch import apply_diff
 from pytest_kernelpro.project_place import ProjectPlace
+from pytest_kernelpro.prompt_files import PROMPT_FOLDER
 from pytest_kernelpro.proposers import stored_task
 from pytest_kernelpro.proposers.agent import Mailbox, Reply
 from pytest_kernelpro.proposers.stored_task import StoredTask

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernelpro.errors import UnusableReply
-from pytest_kernelpro.keys import PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.patch import read_saved
+from pytest_kernelpro.prompt_files import PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.proposers import prompt, reply
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.writer import is_worth_a_prompt
