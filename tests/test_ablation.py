@@ -15,6 +15,7 @@ import pytest
 from pytest_kernelpro.bench import ablation, stored
 from pytest_kernelpro.bench.arms import AblationArm, Trial
 from pytest_kernelpro.bench.contrasts import sign_flip_p, summary
+from pytest_kernelpro.bench.projects import id_of_test
 from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.model import Candidate, Search, TestResult
@@ -71,7 +72,8 @@ class Searches:
         found = tuple(Candidate(1, 0, "f", "agent", "", "faster", "", "", speedup=each) for each in replies)
         awaited = tuple(path.name.removesuffix(".prompt.md") for path in asked)
         search = Search("f", "its time was spent", ending="out-of-time", awaited=awaited)
-        document = {"format": 1, "targets": [], "tests": [TestResult("t", "new", searches=(search,), candidates=found)]}
+        result = TestResult(id_of_test(0), "new", searches=(search,), candidates=found)
+        document = {"format": 1, "targets": [], "tests": [result]}
         (folder.parent / "results.json").write_text(json.dumps(document, default=vars))
         return 0
 
