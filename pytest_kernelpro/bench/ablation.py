@@ -14,10 +14,9 @@ from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.model import TestResult
+from pytest_kernelpro.prompt_files import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.storage import locked
 from pytest_kernelpro.wording import counted
-
-_PROMPT, _REPLY = ".prompt.md", ".reply.md"
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Ablation:
     @property
     def exchange(self) -> Path:
         """One flat folder whose names do not tell the arm, so that whoever answers sees nothing but the prompt."""
-        return self.suite.folder / "prompts"
+        return self.suite.folder / PROMPT_FOLDER
 
     def run(self, tasks: Sequence[Task], chosen: Sequence[AblationArm], jobs: int = 1) -> list[Trial]:
         """Takes each trial as far as it can go now: to its end, or through one round."""
@@ -56,7 +55,11 @@ class Ablation:
 
     def unanswered(self, trials: Sequence[Trial]) -> list[Path]:
         names = sorted(name for trial in trials for name in trial.waiting)
-        return [self.exchange / (name + _PROMPT) for name in names if not (self.exchange / (name + _REPLY)).is_file()]
+        return [
+            self.exchange / (name + PROMPT_SUFFIX)
+            for name in names
+            if not (self.exchange / (name + REPLY_SUFFIX)).is_file()
+        ]
 
     def _check_terms(self) -> None:
         """Journals would carry one machine's or one proposer's candidates into another's trial."""
@@ -109,7 +112,9 @@ class Ablation:
         flags = [f"--kernelpro-ask={to_ask}"] if to_ask else []
         flags += ["--kernelpro-tell"] if self.per_round and (trial.waiting or not to_ask) else []
         for name in trial.waiting:
-            shutil.copyfile(self.exchange / (name + _REPLY), project / REPORT / "prompts" / (name + _REPLY))
+            shutil.copyfile(
+                self.exchange / (name + REPLY_SUFFIX), project / REPORT / PROMPT_FOLDER / (name + REPLY_SUFFIX)
+            )
         status = run_pytest(project, flags)
         try:
             result, _ = read_report(project / REPORT)
@@ -121,7 +126,9 @@ class Ablation:
             return dataclasses.replace(trial, note=f"{trial.note}; see {project / LOG}")
         for name in trial.waiting:
             self.exchange.mkdir(exist_ok=True)
-            shutil.copyfile(project / REPORT / "prompts" / (name + _PROMPT), self.exchange / (name + _PROMPT))
+            shutil.copyfile(
+                project / REPORT / PROMPT_FOLDER / (name + PROMPT_SUFFIX), self.exchange / (name + PROMPT_SUFFIX)
+            )
         return trial
 
     def _with_result(self, trial: Trial, result: TestResult) -> Trial:
