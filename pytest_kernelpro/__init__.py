@@ -18,6 +18,8 @@ logging.getLogger(__name__).propagate = False
 __version__ = "0.1.0"
 __all__ = ["__version__", "region"]
 
+# Whether the gate is reading a test's launches. Code that would replay a CUDA graph can then launch its kernels itself.
+is_recording = False
 # The running test's watcher puts its own context manager on top. Empty without --kernelpro.
 _region_openers: list[Callable[[str], AbstractContextManager[None]]] = []
 

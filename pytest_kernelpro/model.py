@@ -180,6 +180,8 @@ class Comparison:
     pairs: int
     # Whether each time is that of the forward and the backward pass together.
     times_backward: bool = False
+    # Whether a call on a GPU was timed on the wall clock, with the host's work for it.
+    includes_host: bool = False
 
 
 @dataclass(frozen=True)

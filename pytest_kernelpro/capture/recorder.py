@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 
+import pytest_kernelpro
 from pytest_kernelpro.capture.frontends import cupti, triton_adapter
 from pytest_kernelpro.capture.frontends.frontend import Compiled, Listener
 from pytest_kernelpro.capture.frontends.frontend import Sighting as Sighting
@@ -57,7 +58,7 @@ class Recorder(Listener):
         self._entry: FrameType | None = None
         self._paused = False
         self._just_launched = ""
-        self.has_scopes = False
+        self.has_scopes = self._is_on = False
         self.habits = Habits()
         # Whether `copied` hears of every large copy.
         self.sees_copies = False
@@ -105,10 +106,12 @@ class Recorder(Listener):
         with ExitStack() as stack:
             for frontend in self._frontends:
                 stack.enter_context(frontend.reporting_to(self))
+            self._is_on = True
             self._tell_frontends()
             try:
                 yield
             finally:
+                self._is_on = pytest_kernelpro.is_recording = False
                 self._entry = None
                 self.habits.end()
 
@@ -136,6 +139,7 @@ class Recorder(Listener):
     trial = paused
 
     def _tell_frontends(self) -> None:
+        pytest_kernelpro.is_recording = self._is_on and not self._paused
         for frontend in self._frontends:
             frontend.set_paused(self, self._paused)
 

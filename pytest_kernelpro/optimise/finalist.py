@@ -39,6 +39,8 @@ from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _MOST_NOISE_MARGIN = 1.0
+# A graph is captured at the third call with the same addresses, and a worker takes turns among three.
+_CALLS_TO_REPLAY = 9
 # On smaller inputs, more threads cost the workers more than they save the judge.
 _ONE_THREAD_BYTES = 16 << 20
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
@@ -238,6 +240,8 @@ class Finalist:
         if self._compiles:
             self._first_call_s = costs.first_call_seconds(harness, candidate)
         checked = harness.judge.verify(candidate, scalars=False)
+        if harness.clock == "wall":
+            harness.judge.compare_in_a_loop(candidate, _CALLS_TO_REPLAY)
         memory = [costs.memory(harness, worker) for worker in (candidate, harness.original)]
         # A bare launch's sizes, types and strides are set by code that is not run here.
         if not harness.record.is_launch:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from pytest_kernelpro import device_lock
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, ProposerError
 from pytest_kernelpro.model import Ending
 from pytest_kernelpro.optimise import proposer_choice
 from pytest_kernelpro.optimise.compile_first import CompileFirst
@@ -15,6 +15,7 @@ from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
 from pytest_kernelpro.optimise.remote import cluster_for
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import Screener
+from pytest_kernelpro.proposers import graphs
 from pytest_kernelpro.proposers.fusion import Fusion, is_plain_compile
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.proposers.tuner import Tuner
@@ -24,6 +25,7 @@ from pytest_kernelpro.search import loop
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.ledger import Ledger
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
+from pytest_kernelpro.wording import exception_line
 
 DEFAULT_SECONDS, SECONDS_WITH_A_MODEL = 60.0, 600.0
 # A kernel at this share of its roofline has too little left to gain.
@@ -110,9 +112,28 @@ class Grower:
         node = next((node for node in tree.nodes if is_plain_compile(node.proposal)), None)
         if node or not problem.function or not problem.profile.operators:
             return node
-        proposal = Fusion(problem).proposal()
-        with contextlib.closing(Screener(self._harness, problem.sources, tree, diagnose=False)) as screener:
-            node = tree.add(tree.root, proposal, screener(proposal, math.inf), tree.nodes[-1].at_s)
+        return self._screened(self._harness, tree.root, Fusion(problem).proposal())
+
+    def add_a_graph(self) -> None:
+        """After the search, if the call is bound by its launches. It too is screened past every limit."""
+        problem = self._problem
+        is_wanted = problem.is_plain_pytorch and "structure" in self._settings.proposers
+        if not is_wanted or not graphs.is_bound_by_launches(problem.profile):
+            return
+        try:
+            with device_lock.idle():
+                parent, proposal = graphs.proposal(problem, self._tree)
+        except Exception as error:  # any code at all is traced
+            why = error if isinstance(error, ProposerError) else exception_line(error)
+            self._notes.append(f"it is bound by its launches, but got no CUDA graph: {why}")
+            return
+        if not any(node.proposal.diff == proposal.diff for node in self._tree.nodes):
+            self._screened(self._harness.on_the_wall_clock(), parent, proposal)
+
+    def _screened(self, harness: Harness, parent: Node, proposal: Proposal) -> Node:
+        tree = self._tree
+        with contextlib.closing(Screener(harness, self._problem.sources, tree, diagnose=False)) as screener:
+            node = tree.add(parent, proposal, screener(proposal, math.inf), tree.nodes[-1].at_s)
         self.on_node(node)
         return node
 

@@ -13,6 +13,7 @@ from pytest_kernelpro.capture.inspection import Inspection
 from pytest_kernelpro.check.kernel_call import KernelCall
 from pytest_kernelpro.check.watch import Watch, uses_tf32
 from pytest_kernelpro.errors import NotChecked, WorkerError
+from pytest_kernelpro.measure.clock import Clock
 from pytest_kernelpro.settings import with_marker
 from pytest_kernelpro.storage import scratch_folder
 from pytest_kernelpro.verify.judge import Judge, is_large
@@ -46,6 +47,7 @@ class Harness:
         self.root = environment.project.root
         self._take_up(record, record.call.choices, has_reference=self.settings.reference is not None)
         self.times_backward = record.backward is not None
+        self.clock: Clock = "device"
         self._workers: list[Worker] = []
         isolation = sandbox.choose(self.settings.isolation)
         warm_parent().preload()
@@ -90,6 +92,13 @@ class Harness:
         )
         return harness
 
+    def on_the_wall_clock(self) -> "Harness":
+        """For a patch that saves the host's time, which the device's clock leaves out. It shares the workers."""
+        self.set_up()
+        harness = copy.copy(self)
+        harness.clock = "wall"
+        return harness
+
     def __enter__(self) -> "Harness":
         return self
 
@@ -112,7 +121,7 @@ class Harness:
         return Request(backward=self.times_backward, **options)
 
     def arm(self, worker: Worker, function: str = "kernel", *, is_checked: bool = True) -> Arm:
-        return Arm(worker, self.timed(function=function), is_checked)
+        return Arm(worker, self.timed(function=function, clock=self.clock), is_checked)
 
     def adopt(self, worker: W) -> W:
         self._workers.append(worker)

@@ -31,6 +31,7 @@ from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import patched_files, rejection
 from pytest_kernelpro.optimise.yardsticks import time_yardsticks
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
+from pytest_kernelpro.proposers.graphs import in_order, is_replayed
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.search.journal import Journal
@@ -46,7 +47,7 @@ def finalists(tree: Tree, energy_choice: EnergyChoice | None) -> Iterator[tuple[
     """In the order of verification, each with whether it may win by energy alone. Those come after every speed-up."""
 
     def faster() -> list[Node]:
-        return [node for node in tree.ranking() if node.evaluation.outcome == "faster"][:MAX_FINALISTS]
+        return in_order([node for node in tree.ranking() if node.evaluation.outcome == "faster"])[:MAX_FINALISTS]
 
     for fastest in faster()[:1]:
         if energy_choice:
@@ -219,6 +220,7 @@ class Optimiser:
 
     def _search_and_verify(self, harness: Harness, journal: Journal) -> str:
         stopped = self._grower.search()
+        self._grower.add_a_graph()
         self._verify_best(harness, journal)
         is_settled = self._win and not floors.is_beaten(self._problem.profile, self._win)
         if self._grower.ending == "at-the-roofline" and not is_settled and not self._settings.screen_only:
@@ -285,6 +287,7 @@ class Optimiser:
         _log.debug("verifying #%d: %s", node.id, node.proposal.idea)
         finalist = None
         try:
+            harness = harness.on_the_wall_clock() if is_replayed(node.proposal) else harness
             files, energy_choice = (
                 patched_files(harness, node.proposal.diff, self._problem.sources),
                 self._energy_choice,
@@ -307,7 +310,7 @@ class Optimiser:
             verdict = Evaluation(outcome, f"verified at {claims.gain(self._win)}", self._win.comparison.speedup)
         except NotFaster as error:
             verdict = Evaluation("not-faster", str(error), error.speedup)
-            self._outdone |= {node} if isinstance(error, Outdone) else set()
+            self._outdone |= {node} if isinstance(error, Outdone) and not is_replayed(node.proposal) else set()
         except KernelProError as error:
             verdict = rejection(error)
         node.evaluation = dataclasses.replace(

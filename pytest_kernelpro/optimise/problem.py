@@ -46,6 +46,7 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
     environment, project = check.watch.environment, check.watch.environment.project
     reference = None if record.is_launch else check.watch.settings.reference
     kernels = (*check.inspection.kernels, *record.backward_kernels)
+    call_traits = [call.reading.traits for call in check.calls if call.name == record.name]
     assert record.profile
 
     def from_root(path: str) -> str:
@@ -72,6 +73,7 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
         outline=record.call.outline,
         findings=tuple(check.advice()),
         times_backward=record.backward is not None,
+        involves_the_host=any(each.get("host_syncs") or each.get("transfers") for each in call_traits),
         times=times_in(record.timeline),
         other_calls=_other_calls(check, record, callers) if callers else (),
         reference=reference_in_words(reference, project) if reference else "",

@@ -166,7 +166,9 @@ class Screener:
         harness = self._harness
         harness.judge.screen(worker)
         trace = worker.run(harness.hidden.base, harness.timed(trace="read" if self._diagnose else "fingerprint")).trace
-        if twin := self._tree.compiled_alike(trace["fingerprint"]):
+        # On the wall clock, the same kernels can take another time.
+        fingerprint = trace["fingerprint"] if harness.clock == "device" else ""
+        if twin := self._tree.compiled_alike(fingerprint):
             return dataclasses.replace(
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
@@ -178,7 +180,7 @@ class Screener:
             "faster" if is_faster else "not-faster",
             f"{in_words(comparison)} in screening",
             comparison.speedup,
-            fingerprint=trace["fingerprint"],
+            fingerprint=fingerprint,
         )
         if not self._diagnose:
             return evaluation

@@ -45,6 +45,8 @@ class Problem:
     reference: str = ""
     # What PyTorch takes for the same call, by a description of each version.
     yardsticks_us: dict[str, float] = field(default_factory=dict)
+    # Whether a call waits for the GPU, or copies from or to the host.
+    involves_the_host: bool = False
 
     @property
     def function(self) -> ast.FunctionDef | None:

@@ -12,17 +12,21 @@ from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.search.tree import Node, Proposal, Tree
 from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
+from pytest_kernelpro.structure.codegen.replay import Replay
 from pytest_kernelpro.structure.fast_path import fast_path
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
 from pytest_kernelpro.structure.patterns.rewrites import simplify
 from pytest_kernelpro.structure.trace.tracer import trace
 from pytest_kernelpro.target import Target
+from pytest_kernelpro.wording import counted
 
 # {"libraries": the nodes that are left to cuDNN and cuBLAS, "choices": a configuration for each region}
 State = dict[str, Any]
 # A region with less than this share of the work is not worth a candidate of its own.
 _LEAST_SHARE = 0.1
 _NEAR_BEST = 0.99
+# A CUDA graph has to cut the launches by this factor.
+_LEAST_SAVING = 2
 
 
 class Structure:
@@ -30,7 +34,7 @@ class Structure:
 
     name, concurrency = "structure", 0
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, *, needs_kernels: bool = True) -> None:
         function, outline = problem.function, problem.outline
         if importlib.util.find_spec("triton") is None:
             raise ProposerError("Triton is not installed")
@@ -40,7 +44,7 @@ class Structure:
         self._traced = trace(outline)
         simplify(self._traced.graph)
         self._plans: dict[tuple[str, ...], Plan] = {}
-        if not self._plan([]).regions:
+        if needs_kernels and not self._plan([]).regions:
             raise ProposerError("its operators are library calls with nothing to fuse")
         self._patched(self._start([]))
 
@@ -96,6 +100,21 @@ class Structure:
             self.name, self._idea(state), make_diff(self._problem.root, self._patched(state)), state
         )
 
+    def replayed(self, state: State) -> tuple[str, str]:
+        """The idea and the diff for a CUDA graph of that state's kernels, or for no state of PyTorch's own."""
+        if state:  # Inductor may compile and time again while a graph is captured, so `_start` drops that choice
+            state = self._start(state["libraries"], state["choices"])
+        else:
+            state = {"libraries": [], "choices": dict.fromkeys(self._plan([]).regions, EAGER)}
+        replay, launches = Replay(self._traced), self._plan(state["libraries"]).launches
+        if launches < _LEAST_SAVING * replay.launches:
+            raise ProposerError(
+                f"it takes {counted(launches, 'step')} once fused, and a graph with its copies {replay.launches}"
+            )
+        is_fused = any(config != EAGER for config in state["choices"].values())
+        idea = f"{self._idea(state)}, and replay it all" if is_fused else "replay its operators"
+        return f"{idea} as one CUDA graph", make_diff(self._problem.root, self._patched(state, replay))
+
     def _idea(self, state: State) -> str:
         parts = []
         for anchor, region in self._plan(state["libraries"]).regions.items():
@@ -104,10 +123,11 @@ class Structure:
             parts += [f"{' + '.join(region.operators)} ({how})"] if config != EAGER else []
         return f"fuse {'; '.join(parts[:3])}" + (f", and {len(parts) - 3} more" if len(parts) > 3 else "")
 
-    def _patched(self, state: State) -> dict[str, str]:
+    def _patched(self, state: State, replay: Replay | None = None) -> dict[str, str]:
         beside, (major, minor) = FileBeside(self._problem), Target(self._problem.arch).capability
-        path = fast_path(beside.name, self._traced, self._plan(state["libraries"]), state["choices"], (major, minor))
-        return beside.tried_first(path, "Fused Triton kernels")
+        planned = self._plan(state["libraries"])
+        path = fast_path(beside.name, self._traced, planned, state["choices"], (major, minor), replay)
+        return beside.tried_first(path, "A CUDA graph" if replay else "Fused Triton kernels")
 
 
 def _below(node: Node) -> Iterator[Node]:

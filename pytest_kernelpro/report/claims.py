@@ -17,11 +17,18 @@ _AUTHORS = {
     "tuner": "the tuner (no model)",
     "fixes": "a rule's built-in fix (no model)",
     "structure": "the built-in templates for fused kernels (no model)",
+    "graphs": "the built-in templates for fused kernels and CUDA graphs (no model)",
     "fusion": "the torch.compile patch (no model, no new kernel)",
     "given": "given with --kernelpro-candidate",
     "command": "model-written, through an external command",
     "agent": "model-written, by a coding agent",
 }
+_GAPS_OF_A_GRAPH = (
+    "Its gain is in the host's time. A caller that keeps the GPU busy, or has a graph of its own, gains less.",
+    'It was not timed against torch.compile(mode="reduce-overhead"), whose next call overwrites its results.',
+    "The memory that its CUDA graphs keep is not in the peak.",
+    "Other types, ranks and settings of a module were tried in single calls, which are not replayed.",
+)
 _ASSUMED = {
     "finite": "inputs hold no NaN or infinity",
     "no-grad": "no caller needs a gradient that the test does not",
@@ -50,7 +57,7 @@ def interval(comparison: Comparison) -> str:
 
 def passes(comparison: Comparison) -> str:
     """To follow a time or a speed-up."""
-    return f", {BOTH_PASSES}" if comparison.times_backward else ""
+    return f", {BOTH_PASSES}" * comparison.times_backward + ", on the wall clock" * comparison.includes_host
 
 
 def _saving(energy: Energy) -> str:
@@ -258,6 +265,8 @@ def gaps_in_proof(win: Win) -> Iterator[str]:
     sizes = f"the {tests} sizes" + (" and on one small input" if win.on_small_inputs else "")
     backward = "with dense random incoming gradients" if win.comparison.times_backward else "with no backward pass"
     yield f"Its speed was measured only at {sizes}, on {win.device}, and {backward}."
+    if win.proposer == "graphs":
+        yield from _GAPS_OF_A_GRAPH
     yield from _gaps_in_calls(win)
     if len(win.calls) > 1:
         yield "The long race in fresh processes, and any sanitizer, ran only for the table's first call."

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from pytest_kernelpro.structure.codegen.guard import Guard
 from pytest_kernelpro.structure.codegen.region import Config, render
-from pytest_kernelpro.structure.graph import Traced
+from pytest_kernelpro.structure.codegen.replay import Replay
+from pytest_kernelpro.structure.graph import Traced, Untraceable
 from pytest_kernelpro.structure.patterns.plan import Plan
 from pytest_kernelpro.structure.python_text import Names, wrapped
 
@@ -24,6 +25,7 @@ _IMPORTS = {
     "os": "import os",
     "shutil": "import shutil",
     "sys": "import sys",
+    "threading": "import threading",
     "types": "import types",
     "warnings": "import warnings",
     "torch": "import torch",
@@ -31,8 +33,10 @@ _IMPORTS = {
     "tl": "import triton.language as tl",
     "_are_functorch_transforms_active": "from torch._C import _are_functorch_transforms_active",
     "_has_storage": "from torch._C import _has_storage",
+    "_len_torch_dispatch_stack": "from torch._C import _len_torch_dispatch_stack",
     "forward_ad": "from torch.autograd import forward_ad",
     "_modules": "from torch.nn.modules import module as _modules",
+    "tree_map_only": "from torch.utils._pytree import tree_map_only",
     "libdevice": "from triton.language.extra import libdevice",
 }
 
@@ -69,7 +73,7 @@ def _definitions(source: str) -> dict[str, str]:
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    return _definitions("\n\n".join(map(render, ("guards", "helpers", "order_helpers", "loss_helpers"))))
+    return _definitions("\n\n".join(map(render, ("guards", "helpers", "order_helpers", "loss_helpers", "graphs"))))
 
 
 def _with_helpers(own: dict[str, str]) -> dict[str, str]:
@@ -85,13 +89,25 @@ def _with_helpers(own: dict[str, str]) -> dict[str, str]:
 
 
 def fast_path(
-    name: str, traced: Traced, plan: Plan, choices: Mapping[str, Config], capability: tuple[int, int] | None
+    name: str,
+    traced: Traced,
+    plan: Plan,
+    choices: Mapping[str, Config],
+    capability: tuple[int, int] | None,
+    replay: Replay | None = None,
 ) -> FastPath:
     """`choices` has a configuration for each region. With a `capability`, other GPUs keep the original code."""
-    sources, lines = plan.written(name, choices, Names(traced.parameters))
+    names = Names(() if replay else traced.parameters)
+    steps: dict[str, object] = {"parameters": replay.parameters(names)} if replay else {}
+    sources, lines = plan.written(name, choices, names)
     guard, parameters = Guard(traced, capability), ", ".join(traced.parameters)
+    conditions = guard.conditions()
+    if replay:
+        if len(guard.devices) > 1:
+            raise Untraceable("it takes a tensor that lies on the CPU")
+        steps["lines"], lines = lines, replay.lines(f"_steps_of_{name}")
     entry = render(
-        "entry", name=name, parameters=parameters, names=guard.names, conditions=guard.conditions(), lines=lines
+        "entry", name=name, parameters=parameters, names=guard.names, conditions=conditions, lines=lines, steps=steps
     )
     whole = _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")
     return dataclasses.replace(whole, returns_nothing=traced.returns_nothing)

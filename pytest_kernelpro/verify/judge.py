@@ -127,6 +127,18 @@ class Judge:
             raise NotChecked(f"{fake} would pass the check ({self.oracle.describe()}), so it proves nothing")
         return checked
 
+    def compare_in_a_loop(self, candidate: Runner, calls: int) -> None:
+        """For a patch that changes its ways within so many calls of one kind, and not under poison. Raises Wrong."""
+        for variant in self.oracle.hidden.all():
+            try:
+                first, other = (self._answer(variant, keep=False) for _ in range(2))
+            except Unusable:
+                continue
+            for number, answer in enumerate([*[first] * calls, other], 1):
+                run = candidate.run(answer.inputs, dataclasses.replace(answer.request, poison=None))
+                if problem := problem_with(run, answer):
+                    raise Wrong(f"{problem}, on call {number} in a row with {variant.name}")
+
     def _answer(self, variant: Variant, *, keep: bool = True) -> Answer:
         answer = self._kept.get(variant.name) if keep else None
         if answer is None:

@@ -74,7 +74,8 @@ def race(
     """Stops early once any one arm has run for `seconds`, or the whole for five times as long, or it `is_enough`."""
     order = random.Random()
     inputs = fresh()
-    times = Times(device_of(inputs).type == "cuda", {name: {} for name in arms})
+    by_wall = all(arm.request.clock == "wall" for arm in arms.values())
+    times = Times(device_of(inputs).type == "cuda" and not by_wall, {name: {} for name in arms}, includes_host=by_wall)
     times.times_backward = all(arm.request.backward for arm in arms.values())
     # Handing over many gigabytes takes far longer than the call, so such a race is kept to what the statistics need.
     large = is_large(inputs)

@@ -19,11 +19,13 @@ _LEAST_ROUNDS, _SHARE_OF_THE_GAIN = 32, 0.1
 
 @dataclass
 class Times:
+    # Whether the device's clock is the main one.
     on_gpu: bool
     # By arm, then by clock. "judge" is the round trip of the wall-clock calls.
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     rounds: int = 0
     times_backward: bool = False
+    includes_host: bool = False
 
     def add_round(self, clock: Clock, runs: Mapping[str, Run]) -> None:
         self.rounds += 1
@@ -44,7 +46,7 @@ class Times:
 
     def compare(self, old: str, new: str, clock: Clock | None = None) -> Comparison:
         comparison = paired.compare(*(self.samples[name][clock or self._main_clock] for name in (old, new)))
-        return dataclasses.replace(comparison, times_backward=self.times_backward)
+        return dataclasses.replace(comparison, times_backward=self.times_backward, includes_host=self.includes_host)
 
     @property
     def _main_clock(self) -> str:

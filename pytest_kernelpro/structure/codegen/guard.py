@@ -33,7 +33,7 @@ class Guard:
         # The variable that holds the globals of the patched file.
         self.names = self._variables.fresh("names")
         self._gpu = ""
-        self._devices: set[str] = set()
+        self.devices: set[str] = set()
 
     def conditions(self) -> list[str]:
         traced = self._traced
@@ -48,7 +48,7 @@ class Guard:
         if written := [node.target for node in given if is_written(node)]:
             others = [node.target for node in given if node.target not in written]
             found.append(f"_are_apart([{', '.join(written)}], [{', '.join(others)}])")
-        return found + [f"not torch.is_autocast_enabled({literal(device)})" for device in sorted(self._devices)]
+        return found + [f"not torch.is_autocast_enabled({literal(device)})" for device in sorted(self.devices)]
 
     def _is(self, value: str, expected: Any) -> str:
         if isinstance(expected, TensorOutline):
@@ -62,7 +62,7 @@ class Guard:
         return f"isinstance({value}, float)" if expected is float else equality(value, expected)
 
     def _device(self, tensor: str, kind: str) -> str:
-        self._devices.add(kind)
+        self.devices.add(kind)
         if kind == "cpu":
             return "_CPU"
         if self._gpu:

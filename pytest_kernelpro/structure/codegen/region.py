@@ -33,7 +33,7 @@ def render(template: str, /, **values: Any) -> str:
     return _environment().get_template(f"{template}.py.j2").render(**values).strip() + "\n"
 
 
-def _parameter_name(node: Node) -> str:
+def parameter_name(node: Node) -> str:
     """`conv_bias` for self.conv.bias."""
     steps = re.findall(r"[A-Za-z_]\w*", str(node.target))[1:] if node.op == "get_attr" else []
     return "_".join(steps[-2:]) or node.name
@@ -102,7 +102,7 @@ class Region(ABC):
     def source(self, name: str, config: Config) -> str:
         names = Names(self.reserved)
         for node in self.inputs:
-            names.give(node, names.fresh(_parameter_name(node)))
+            names.give(node, names.fresh(parameter_name(node)))
         if config in (EAGER, INDUCTOR):
             return render("in_pytorch", **self.common(name, names), compiled=config == INDUCTOR)
         return self.own_source(name, config, names)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import networkx
 from torch.fx import Graph, Node
 
-from pytest_kernelpro.structure.aliases import orders_of_writes
+from pytest_kernelpro.structure.aliases import is_write, orders_of_writes, owner_of
 from pytest_kernelpro.structure.codegen.fused import size_in_bytes
 from pytest_kernelpro.structure.codegen.region import Config, Region
-from pytest_kernelpro.structure.graph import expect, has_effect
+from pytest_kernelpro.structure.graph import expect, has_effect, is_tensor
 from pytest_kernelpro.structure.python_text import Names
 
 Finder = Callable[[Node], Region | None]
@@ -29,6 +29,12 @@ class Plan:
         """With no operator left outside it."""
         calls_outside = any(isinstance(step, Node) and step.op.startswith("call_") for step in self.steps)
         return len(self.regions) == 1 and not calls_outside
+
+    @property
+    def launches(self) -> int:
+        """At least so many. Views and sizes take none."""
+        calls = (step for step in self.steps if isinstance(step, Node) and step.op.startswith("call_"))
+        return len(self.regions) + sum(is_write(node) or (is_tensor(node) and owner_of(node) is node) for node in calls)
 
     def written(self, name: str, choices: Mapping[str, Config], names: Names) -> tuple[list[str], list[str]]:
         """The source of each region, and the lines of a function that runs all the steps."""

@@ -1,0 +1,63 @@
+"""Running a traced call's steps from a CUDA graph, so that the host launches once."""
+
+import math
+
+from torch.fx import Node
+
+from pytest_kernelpro.capture.tensors import leaves
+from pytest_kernelpro.structure import aliases
+from pytest_kernelpro.structure.codegen.fused import size_in_bytes
+from pytest_kernelpro.structure.codegen.launcher import as_tuple
+from pytest_kernelpro.structure.codegen.region import parameter_name
+from pytest_kernelpro.structure.graph import Traced, Untraceable, has_effect, is_tensor, shape_of
+from pytest_kernelpro.structure.python_text import Names
+
+# A larger argument, such as a weight or a cache, is read where it lies.
+_MOST_COPIED_BYTES = 1 << 20
+# Arguments that many times as large as the traced ones keep the GPU busy, and their graphs would hold much memory.
+_MOST_GROWTH = 4
+
+
+class Replay:
+    """Raises Untraceable, with the cause, if a graph could not stand for the call."""
+
+    def __init__(self, traced: Traced) -> None:
+        nodes = list(traced.graph.nodes)
+        if traced.trains:
+            raise Untraceable("it needs gradients")
+        if any(has_effect(node) and not aliases.is_write(node) for node in nodes):
+            raise Untraceable("it draws random numbers, or calls a layer whose settings no guard reads")
+        returned = [each for each in leaves(nodes[-1].args[0], "").values() if isinstance(each, Node)]
+        owners = [aliases.owner_of(node) for node in returned]
+        if len(set(owners)) < len(owners) or any(map(aliases.is_given, owners)):
+            raise Untraceable("a result shares its memory with an argument or with another result")
+        given = [node for node in nodes if node.op in ("placeholder", "get_attr") and node.users]
+        tensors = list(filter(is_tensor, given))
+        self._written = list(filter(aliases.is_written, tensors))
+        self._arguments = [node for node in tensors if node.op == "placeholder"]
+        small = (node for node in self._arguments if size_in_bytes(node) <= _MOST_COPIED_BYTES)
+        self._copied = [node for node in small if node not in self._written]
+        self._held = [node for node in tensors if node not in self._copied]
+        self._numbers = [node for node in given if not is_tensor(node)]
+        # The copies in, the graph, and the copies out.
+        self.launches = len(self._copied) + 1 + len(returned)
+
+    def parameters(self, names: Names) -> str:
+        """Of the function that runs the steps. It names them in `names`."""
+        given = (*self._copied, *self._held, *self._numbers)
+        return ", ".join(names.give(node, names.fresh(parameter_name(node))) for node in given)
+
+    def lines(self, steps: str) -> list[str]:
+        """For the guarded function, where `steps` is the name of the other."""
+        groups = [[str(node.target) for node in group] for group in (self._copied, self._held, self._numbers)]
+        written = [str(node.target) for node in self._written]
+        replayed = f"return _replayed({steps}, {', '.join(map(as_tuple, (*groups, written)))})"
+        sized = self._copied or self._arguments
+        if not sized:
+            return [replayed]
+        limit = _MOST_GROWTH * sum(math.prod(shape_of(node)) for node in sized)
+        return [
+            f"if {' + '.join(f'{node.target}.numel()' for node in sized)} > {limit}:",
+            f"    return {steps}({', '.join(name for group in groups for name in group)})",
+            replayed,
+        ]

@@ -1,0 +1,218 @@
+"""A call that is bound by its launches is replayed as a CUDA graph. With no GPU, a stand-in plays the graph."""
+
+import copy
+import dataclasses
+import importlib
+import runpy
+import sys
+from pathlib import Path
+
+import graph_stand_in
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import pytest_kernelpro
+from pytest_kernelpro.capture.call import Call
+from pytest_kernelpro.capture.project import Project, code_of
+from pytest_kernelpro.errors import ProposerError
+from pytest_kernelpro.model import Profile
+from pytest_kernelpro.patch import apply_diff
+from pytest_kernelpro.proposers import graphs
+from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
+
+SOURCE = Path(__file__).parents[1] / "fixtures/structure/decoding.py"
+ORIGINAL = runpy.run_path(str(SOURCE))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    """Grows with each one."""
+    for name, part in graph_stand_in.PARTS.items() if DEVICE == "cpu" else ():
+        monkeypatch.setattr(torch.cuda, name, part)
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(1), replay(graph))[1])
+    with torch.no_grad():
+        yield seen
+
+
+def normal(*shape):
+    return torch.randn(*shape, device=DEVICE)
+
+
+@pytest.fixture
+def patched(tmp_path, monkeypatch):
+    def patched(make, *args, **changes):
+        (tmp_path / "decoding.py").write_text(SOURCE.read_text())
+        function = make(runpy.run_path(str(tmp_path / "decoding.py")))
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else "sm_90"
+        definition, profile = ("decoding.py", code_of(function).co_firstlineno), Profile("f", "", 1, ())
+        outline = Call(function, args, {}, Project(tmp_path)).outline
+        problem = Problem(
+            tmp_path, "f", {"decoding.py": SOURCE.read_text()}, definition, (), arch, profile, outline=outline
+        )
+        _, proposal = graphs.proposal(dataclasses.replace(problem, **changes), Tree(Evaluation("not-faster", "", 1.0)))
+        for name, text in apply_diff(tmp_path, proposal.diff).items():
+            (tmp_path / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        return make(vars(importlib.import_module("decoding")))
+
+    yield patched
+    for name in [name for name in sys.modules if name.lstrip("_").startswith("decoding")]:
+        del sys.modules[name]
+
+
+def stack(names):
+    return names["Stack"]().to(DEVICE)
+
+
+def unpatched(layers, *args):
+    return ORIGINAL["Stack"].forward(layers, *args)
+
+
+def test_a_replay_follows_all_that_the_call_reads(patched, replays):
+    layers = patched(stack, normal(4, 32))
+
+    def replays_in_five_calls(module=layers, rows=4, shift=0.25):
+        replays.clear()
+        inputs = [normal(rows, 32) for _ in range(5)]
+        results = [module(x, shift) for x in inputs]  # all are kept, so none may be overwritten by the next
+        torch.testing.assert_close(results, [unpatched(module, x, shift) for x in inputs])
+        return len(replays)
+
+    assert (replays_in_five_calls(), replays_in_five_calls()) == (3, 5)
+    layers.layers[2].weight.mul_(2)
+    assert replays_in_five_calls() == 5
+    kept = layers.layers[2].weight
+    layers.layers[2].weight = torch.nn.Parameter(-kept)
+    assert replays_in_five_calls() == 3
+    layers.gain = 0.75
+    assert replays_in_five_calls() == 3
+    assert replays_in_five_calls(shift=1.0) == replays_in_five_calls(rows=3) == 3
+    assert replays_in_five_calls(copy.deepcopy(layers)) == 3
+    with torch.inference_mode():
+        assert replays_in_five_calls() == 3
+    assert replays_in_five_calls() == 5
+    assert replays_in_five_calls(rows=17) == 0
+
+
+def test_whoever_watches_the_launches_sees_them(patched, replays, monkeypatch):
+    layers, x = patched(stack, normal(4, 32)), normal(4, 32)
+    for _ in range(3):
+        layers(x)
+
+    with FlopCounterMode(display=False) as counter:
+        layers(x)
+    with torch.enable_grad():
+        assert layers(x).requires_grad
+    monkeypatch.setattr(pytest_kernelpro, "is_recording", True)
+    layers(x)
+
+    assert (len(replays), counter.get_total_flops()) == (1, 6 * 2 * 4 * 32 * 32)
+
+
+def test_a_cache_is_written_once_a_call_where_it_lies(patched, replays):
+    weight, cache, position = normal(8, 8), normal(10, 8), torch.tensor([0], device=DEVICE)
+    step, theirs = patched(lambda names: names["step_into_cache"], normal(1, 8), weight, cache, position), cache.clone()
+
+    for _ in range(6):
+        x, version = normal(1, 8), cache._version
+        torch.testing.assert_close(
+            step(x, weight, cache, position), ORIGINAL["step_into_cache"](x, weight, theirs, position)
+        )
+        assert cache._version > version
+        position += 1
+
+    torch.testing.assert_close(cache, theirs)
+    assert len(replays) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("with_noise", {}, "draws random numbers"),
+        ("with_its_input", {}, "shares its memory with an argument"),
+        ("short", {}, "it takes 2 steps once fused, and a graph with its copies 4"),
+        ("short", {"involves_the_host": True}, "waits for the GPU"),
+    ],
+)
+def test_what_a_graph_cannot_stand_for_is_declined(patched, name, changes, cause):
+    with pytest.raises(ProposerError, match=cause):
+        patched(lambda names: names[name], normal(4, 8), normal(8, 8), **changes)
+
+
+def test_only_a_gpu_that_mostly_waits_gets_a_graph():
+    def is_bound(launches, busy_us, **changes):
+        metrics = {"device_operations": launches, "busy_us": busy_us, "timeline_us": 1000}
+        return graphs.is_bound_by_launches(Profile("f", "", 1, (), metrics=metrics, **changes))
+
+    assert is_bound(40, 200)
+    assert not (is_bound(40, 800) or is_bound(3, 20) or is_bound(40, 200, times_backward=True))
+
+
+def test_a_graph_goes_ahead_of_the_kernels_that_it_replays_but_not_of_a_models_faster_one():
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+    for proposer, speedup in {"fusion": 3.5, "agent": 9.0, "graphs": 3.0, "structure": 4.0, "command": 3.8}.items():
+        tree.add(tree.root, Proposal(proposer, "", proposer), Evaluation("faster", "", speedup))
+
+    order = [node.proposal.proposer for node in graphs.in_order(tree.ranking())]
+
+    assert order == ["agent", "graphs", "structure", "command", "fusion"]
+
+
+TEST = """
+import pytest, torch
+from decoding import Stack
+
+@pytest.mark.kernelpro(optimize=True, counters=False, max_candidates=1, assume=["same-dtype", "finite"])
+@pytest.mark.parametrize("rows", [4, 3])
+def test_stack(kernelpro, rows):
+    with torch.no_grad():
+        assert kernelpro(Stack(depth=4).to({device!r}), torch.randn(rows, 32, device={device!r})).any()
+"""
+# A wait in each of the original's steps, which the trace does not see, plays the host's time.
+ON_A_CPU = """
+import time, torch, graph_stand_in
+from pytest_kernelpro.proposers import graphs, structure
+from pytest_kernelpro.target import Target
+
+vars(torch.cuda).update(graph_stand_in.PARTS)
+graphs.is_bound_by_launches = lambda _: True
+structure.Target = lambda _: Target("sm_90")
+call = torch.nn.Module._call_impl
+torch.nn.Module._call_impl = lambda *args, **kwargs: (time.sleep(0.0005), call(*args, **kwargs))[1]
+"""
+
+
+def searched(project, conftest=""):
+    project.write("decoding.py", SOURCE.read_text()).write("test_kernel.py", TEST.format(device=DEVICE))
+    if DEVICE == "cpu":
+        project.write("graph_stand_in.py", Path(graph_stand_in.__file__).read_text())
+        project.write("conftest.py", ON_A_CPU + conftest).configure("budget = 0.001")
+    outcome = project.run("--kernelpro")
+    assert any(test["candidates"] for test in outcome.tests), outcome.output
+    return outcome, next(test for test in outcome.tests if test["candidates"])
+
+
+def test_a_search_verifies_the_graph_on_the_wall_clock_for_every_shape(project):
+    outcome, test = searched(project)
+
+    win = test["searches"][0]["win"]
+    assert win and win["proposer"] == "graphs", outcome.output
+    assert [call["comparison"]["includes_host"] for call in win["calls"]] == [True, True]
+    assert ", on the wall clock" in outcome.output
+    assert "reduce-overhead" in project.read("reports/kernelpro/index.html")
+    assert project.command("git", "apply", project.patches[0]).returncode == 0
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it spoils the stand-in")
+def test_a_replay_that_is_wrong_only_at_another_size_is_rejected(project):
+    spoilt = """
+replay = graph_stand_in.Graph.replay
+graph_stand_in.Graph.replay = lambda self: len(self._steps[-1][1][2]) in (3, 4) and replay(self)
+"""
+    outcome, test = searched(project, spoilt)
+
+    assert "in a row with" in test["candidates"][-1]["reason"] and not project.patches, outcome.output
