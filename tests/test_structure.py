@@ -371,3 +371,26 @@ def test_a_patch_keeps_a_files_byte_order_mark_line_ends_and_tabs(project):
     assert files["kernel.py"].startswith("\ufeffimport torch\r\n") and "\n\t\t\treturn fast\r\n" in files["kernel.py"]
     assert files["kernel.py"].count("\n") == files["kernel.py"].count("\r\n")
     assert all(compile(text.encode(), name, "exec") for name, text in files.items())
+
+
+HEADS = """
+    def norm(x, weight):
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    def heads(x, to_queries, to_keys, query_gain, key_gain):
+        queries, keys = ((x @ weight).view(4, -1, 64) for weight in (to_queries, to_keys))
+        return norm(queries, query_gain), norm(keys, key_gain)
+"""
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_small_norms_beside_large_weights_share_one_kernel_that_casts_too(project, trains):
+    shapes = ((4, 1024), (1024, 1024), (1024, 1024), (64,), (64,))
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=trains) for shape in shapes]
+
+    patched = first_patch(project, structure_for(project, HEADS, lambda names: names["heads"], *inputs, trains=trains))
+
+    steps = patched.partition("def _fast_heads")[2]
+    assert steps.count("_heads_pow_mean_add(") == 2 and "float" not in steps
+    assert patched.count("_kernel[") == 1 + trains

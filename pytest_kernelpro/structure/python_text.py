@@ -1,5 +1,6 @@
 """Graph nodes as Python that a person can read."""
 
+import ast
 import functools
 import json
 import keyword
@@ -168,6 +169,18 @@ def is_written_out(node: Node) -> bool:
     value = node.meta["example"]
     holds_tensors = is_tensor(node) or (isinstance(value, tuple | list) and any(map(is_tensor, value)))
     return node.op in ("placeholder", "get_attr") or not (holds_tensors or node.op == "call_module")
+
+
+def without_own_names(source: str) -> str:
+    """Equal for two texts that differ only in what they call their functions, classes and variables."""
+    tree = ast.parse(source)
+    fields: dict[type, str] = {ast.FunctionDef: "name", ast.ClassDef: "name", ast.arg: "arg", ast.Name: "id"}
+    named = [(node, fields[type(node)]) for node in ast.walk(tree) if type(node) in fields]
+    own = (getattr(node, field) for node, field in named if not isinstance(getattr(node, "ctx", None), ast.Load))
+    numbers = {name: f"_{number}" for number, name in enumerate(dict.fromkeys(own))}
+    for node, field in named:
+        setattr(node, field, numbers.get(getattr(node, field), getattr(node, field)))
+    return ast.dump(tree)
 
 
 def _split(text: str, separator: str) -> list[str]:

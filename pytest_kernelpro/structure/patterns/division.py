@@ -11,11 +11,19 @@ from pytest_kernelpro.structure.aliases import is_write, orders_of_writes, owner
 from pytest_kernelpro.structure.codegen.fused import size_in_bytes
 from pytest_kernelpro.structure.codegen.region import Config, Region
 from pytest_kernelpro.structure.graph import expect, has_effect, is_tensor
-from pytest_kernelpro.structure.python_text import Names
+from pytest_kernelpro.structure.python_text import Names, without_own_names
 
 Finder = Callable[[Node], Region | None]
 # A kernel that moves less than this share of the largest tensor is not worth its lines in the patch.
 _LEAST_SHARE = 0.02
+# Each launch that it saves takes a GPU as long as moving so many bytes.
+_BYTES_OF_A_LAUNCH = 4 << 20
+
+
+def _launches(nodes: Iterable[Node]) -> int:
+    """At least so many. Views and sizes take none."""
+    calls = (node for node in nodes if node.op.startswith("call_"))
+    return sum(is_write(node) or (is_tensor(node) and owner_of(node) is node) for node in calls)
 
 
 @dataclass(frozen=True)
@@ -32,19 +40,21 @@ class Plan:
 
     @property
     def launches(self) -> int:
-        """At least so many. Views and sizes take none."""
-        calls = (step for step in self.steps if isinstance(step, Node) and step.op.startswith("call_"))
-        return len(self.regions) + sum(is_write(node) or (is_tensor(node) and owner_of(node) is node) for node in calls)
+        return len(self.regions) + _launches(step for step in self.steps if isinstance(step, Node))
 
     def written(self, name: str, choices: Mapping[str, Config], names: Names) -> tuple[list[str], list[str]]:
         """The source of each region, and the lines of a function that runs all the steps."""
         functions, anchors = Names(), {region: anchor for anchor, region in self.regions.items()}
         sources, lines = [], []
+        # Regions that differ only in their names share a function, which then compiles once.
+        alike: dict[str, str] = {}
         for step in self.steps:
             if isinstance(step, Region):
                 function = "_" + functions.fresh("_".join((name, *step.operators[:3])))
-                sources.append(step.source(function, choices[anchors[step]]))
-                call = f"{function}({', '.join(map(names.of, step.inputs))})"
+                source = step.source(function, choices[anchors[step]])
+                if alike.setdefault(form := without_own_names(source), function) == function:
+                    sources.append(source)
+                call = f"{alike[form]}({', '.join(map(names.of, step.inputs))})"
                 lines.append(f"{', '.join(map(names.give, step.results))} = {call}" if step.results else call)
             else:
                 lines += names.statements(step)
@@ -109,7 +119,8 @@ def divide(
         region = find(node) if node.name not in passed_over and may_join([node]) else None
         if region and may_join(region.members):
             region.grow(may_join)
-            is_worth_it = region.saves_a_pass and region.configs() and region.cost() >= _LEAST_SHARE * largest
+            at_stake = region.cost() + _BYTES_OF_A_LAUNCH * max(_launches(region.members) - 1, 0)
+            is_worth_it = region.saves_a_pass and region.configs() and at_stake >= _LEAST_SHARE * largest
             if region := finished(region) if is_worth_it else None:
                 regions[node.name] = region
                 order.contract(region)

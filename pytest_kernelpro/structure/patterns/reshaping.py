@@ -10,14 +10,28 @@ from torch.fx import Node
 
 from pytest_kernelpro.structure.aliases import is_written, owner_of
 from pytest_kernelpro.structure.codegen.pointwise import is_pointwise
+from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.graph import add_node, example, is_tensor, operator_of, replace, shape_of
 
 _VIEWS = ("view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "getitem")
 
 
+def _tensors_of(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if is_tensor(each)]
+
+
+def _leads_to_a_kernel(node: Node) -> bool:
+    """Whether a reduction, or a step that brings in another tensor, can take it in where it is."""
+    return any(
+        reduction_of(user) or (is_pointwise(user) and (len(_tensors_of(user)) > 1 or _leads_to_a_kernel(user)))
+        for user in node.users
+        if is_tensor(user)
+    )
+
+
 def move_before_view(node: Node) -> None:
     """An elementwise step on a view of everything is the same view of that step, which can then join its producer."""
-    tensors = [each for each in node.all_input_nodes if is_tensor(each)]
+    tensors = _tensors_of(node)
     if len(tensors) != 1 or node.args[0] is not tensors[0] or operator_of(tensors[0]) not in _VIEWS:
         return
     view, source = tensors[0], tensors[0].all_input_nodes[0]
@@ -26,6 +40,8 @@ def move_before_view(node: Node) -> None:
         return
     is_all = owner_of(view) is source and example(view).numel() == example(source).numel()
     if not is_all or not all(example(each).is_contiguous() for each in (view, source)) or is_written(source):
+        return
+    if _leads_to_a_kernel(node):
         return
     moved = add_node(node, node.target, (source, *node.args[1:]), example(node).new_empty(shape_of(source)))
     moved.kwargs, moved.meta["tf32"] = node.kwargs, node.meta.get("tf32", ())
