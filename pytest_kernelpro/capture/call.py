@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from pytest_kernelpro.capture.project import Project, code_of
+from pytest_kernelpro.capture.reachable import Reach, Snapshot, holding
 from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_leaves
 
 # By name: `args[0]`, `kwargs['beta']`, `parameter weight`, `buffer mean` or `variable x`.
 Inputs = dict[str, Any]
 # Two more names are for what a caller may choose and the test did not: a module's mode, and `default beta`.
 TRAINING, DEFAULT = "training mode", "default "
+_ATTRIBUTE = "attribute "
 _MOST_SHAPES = _FEW = 3
 _POSITION = re.compile(r"(?<=\])\[\d+\]|\b\d+\.")
 _CODE = (type, ModuleType, FunctionType, functools.partial)
@@ -118,6 +120,18 @@ class Call:
         is_object = hasattr(owner, "__dict__") and not isinstance(owner, _CODE)
         self.owners: dict[str, Any] = ({"": owner} if is_object else {}) | roots
         self._modules = [module for root in self._roots for module in root.modules()]
+        given, own = Reach({"args": args, "kwargs": kwargs}), Reach(self._public_attributes())
+        self._as_given = Snapshot(given.tables)
+        # An owner may fill a cache on its first call, so only what it holds already is put back and compared.
+        self._own_names = {name for name, value in own.leaves.items() if isinstance(value, torch.Tensor | int | float)}
+        self._own_places = [(*own.places[name], own.leaves[name]) for name in self._own_names & own.places.keys()]
+        if is_object and not isinstance(owner, torch.nn.Module):
+            fields = vars(owner)
+            self._own_places += [(fields, key, fields[key]) for key in fields if _ATTRIBUTE + key in self._own_names]
+        reached = {f"variable {name}": tensor for name, tensor in tensors_in(given.leaves).items()}
+        reached |= {f"buffer {name.removeprefix(_ATTRIBUTE)}": t for name, t in tensors_in(own.leaves).items()}
+        named = set(map(id, (held | arguments).values()))
+        held |= {name: tensor for name, tensor in reached.items() if id(tensor) not in named}
         self.choices: Inputs = _unused_defaults(function, args, kwargs)
         if self._roots:
             self.choices[TRAINING] = self._roots[0].training
@@ -142,8 +156,15 @@ class Call:
 
     @contextmanager
     def using(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """Give the arguments for these inputs. Meanwhile the tensors that the function holds point at them too."""
+        """Give the arguments for these inputs. Meanwhile the tensors that the function holds point at them too.
 
+        Objects and containers are as they were before the test's call, and no change to them lasts.
+        """
+        with self._as_given.in_force(), holding(self._own_places), self._substituted(inputs) as arguments:
+            yield arguments
+
+    @contextmanager
+    def _substituted(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         def substitute(name: str, value: Any) -> Any:
             name = self._first_name.get(id(value), name) if isinstance(value, torch.Tensor) else name
             return self._held[name] if name in self._held else inputs.get(name, value)
@@ -177,18 +198,27 @@ class Call:
                 if tensor.is_leaf:
                     tensor.grad = grad
 
-    def plain_state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Inside `using`: the public counters and flags that a call could change, in its arguments and modules."""
-        state = leaves(args, "args") | leaves(kwargs, "kwargs")
+    def _public_attributes(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         for prefix, owner in self.owners.items():
-            parts = owner.named_modules() if isinstance(owner, torch.nn.Module) else [("", owner)]
-            for path, part in parts:
-                state |= {
-                    f"attribute {prefix}{path}{'.' * bool(path)}{name}": each
-                    for name, each in vars(part).items()
+            for path, part in owner.named_modules() if isinstance(owner, torch.nn.Module) else [("", owner)]:
+                buffers = dict(part.named_buffers(recurse=False)) if isinstance(part, torch.nn.Module) else {}
+                found |= {
+                    f"{_ATTRIBUTE}{prefix}{path}{'.' * bool(path)}{name}": each
+                    for name, each in (vars(part) | buffers).items()
                     if not name.startswith("_")
                 }
-        return {name: value for name, value in state.items() if type(value) in (bool, int, float, str)}
+        return found
+
+    def state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Inside `using`: all that a call could replace in its arguments, and in its modules' public attributes."""
+        attributes = self._public_attributes()
+        own = {
+            name: value
+            for name, value in Reach(attributes).leaves.items()
+            if name in self._own_names or (name in attributes and not isinstance(value, torch.Tensor))
+        }
+        return leaves(args, "args") | leaves(kwargs, "kwargs") | Reach({"args": args, "kwargs": kwargs}).leaves | own
 
     def differentiable(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         """Inside `using`: the tensors whose gradients the call defines."""
@@ -198,6 +228,7 @@ class Call:
     def let_go(self) -> None:
         """No more calls will be made, so the test's tensors need not be kept alive."""
         self.inputs, self._held, self._args, self._kwargs = {}, {}, (), {}
+        self._as_given, self._own_places = Snapshot([]), []
 
     def forget_values(self) -> None:
         """Free the test's own arguments, in a process that will only ever call with others."""

@@ -255,6 +255,7 @@ def _gaps_in_calls(win: Win) -> Iterator[str]:
     if win.first_call_s is not None:
         yield "torch.compile stops after eight versions of a function, so later kinds of input ran uncompiled."
     yield "Kinds of call were tried alone and in some pairs, such as another mode with gradients, but not in threes."
+    yield "Global variables, and what a call adds to its own module or object, were not compared."
     yield "Second derivatives, tensor subclasses, other devices and calls from several threads were not tried."
 
 

@@ -13,7 +13,7 @@ from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong,
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
-from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
+from pytest_kernelpro.verify.runner import GONE, NEW_TENSOR, POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.variants import Variant
 from pytest_kernelpro.verify.wrong_places import where_wrong
 
@@ -47,7 +47,8 @@ def side_effect(run: Run, original: Run, may_change: frozenset[str]) -> str | No
     if changed := sorted(run.changed.keys() - may_change):
         return f"it changes its input {changed[0]}"
     # A patch may keep counters of its own on a module.
-    for name in sorted({*original.state, *filter(is_argument, run.state)}):
+    replaced = (name for name, change in run.state.items() if change in (NEW_TENSOR, GONE))
+    for name in sorted({*original.state, *filter(is_argument, run.state), *replaced}):
         got, wanted = (each.state.get(name, "unchanged") for each in (run, original))
         if got != wanted:
             return f"after the call {name} is {got}, where the original's is {wanted}"

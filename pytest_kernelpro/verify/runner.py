@@ -25,6 +25,8 @@ Fault = Literal[
 POISONS = (0xFF, 0x47)
 # Among a run's outputs, this and an input's name.
 GRADIENT = "the gradient of "
+# In a run's `state`.
+NEW_TENSOR, GONE = "a new tensor", "gone"
 # Among a call's inputs, whether a hook changes the results of its module's layers, or of those that it was built from.
 HOOKS, GIVEN_LAYERS = "hooks", "given layers"
 
@@ -104,7 +106,7 @@ class Run:
     tracked: tuple[str, ...] = ()
     channels_last: tuple[str, ...] = ()
     survey: dict[str, Any] = field(default_factory=dict)
-    # Counters and flags that the call changed, with their new values.
+    # Counters, flags and tensors that the call replaced in its arguments and modules, each with what is there now.
     state: dict[str, str] = field(default_factory=dict)
     # With `backward` and `measure_memory`: what was held between the passes, besides the inputs and results.
     kept_bytes: int | None = None

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from pytest_kernelpro.capture.call import is_argument
 from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, same_bits
 from pytest_kernelpro.measure.backward import Form, incoming_gradients
-from pytest_kernelpro.verify.runner import GRADIENT
+from pytest_kernelpro.verify.runner import GONE, GRADIENT, NEW_TENSOR
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +44,22 @@ def take_apart(result: Any) -> Outputs:
         else:
             outputs.unreadable.append(f"{type(value).__name__} as {name}")
     return outputs
+
+
+def _differs(new: Any, old: Any) -> bool:
+    return type(new) is not type(old) or repr(new) != repr(old)
+
+
+def left_behind(before: dict[str, Any], after: dict[str, Any]) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    """From `Call.state` at both ends of a call: each change in words, and the tensors that have taken a place."""
+    plain = {name: value for name, value in after.items() if type(value) in (bool, int, float, str)}
+    changed = {name: value for name, value in plain.items() if _differs(value, before.get(name))}
+    new = {name: value.detach() for name, value in after.items() if is_plain(value) and value is not before.get(name)}
+    watched = (name for name, value in before.items() if is_plain(value) or (is_argument(name) and value is not None))
+    words = {name: GONE for name in watched if after.get(name) is None} | dict.fromkeys(new, NEW_TENSOR)
+    # A float's last digits depend on the order of operations.
+    words |= {name: "changed" if type(value) is float else repr(value) for name, value in changed.items()}
+    return words, {f"the new {name}": tensor for name, tensor in new.items()}
 
 
 def gradients(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:

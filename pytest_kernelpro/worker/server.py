@@ -25,7 +25,7 @@ from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.backward_passes import BackwardPasses
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.memory import GuardedAllocations, KeptMemory, start_peak
-from pytest_kernelpro.worker.outputs import Outputs, add_gradients, backward, overlap, take_apart
+from pytest_kernelpro.worker.outputs import Outputs, add_gradients, backward, left_behind, overlap, take_apart
 from pytest_kernelpro.worker.survey import Survey
 from pytest_kernelpro.worker.trace import Tracing
 
@@ -51,12 +51,6 @@ def _followed_by(run: Callable[[], Any], later: list[Callable[[], Any]]) -> Any:
     for call in later:
         call()
     return result
-
-
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    """A float's last digits depend on the order of operations."""
-    changed = {name: value for name, value in after.items() if repr(value) != repr(before.get(name))}
-    return {name: "changed" if type(value) is float else repr(value) for name, value in changed.items()}
 
 
 def _kinds_of(tensors: dict[str, torch.Tensor]) -> Message:
@@ -138,7 +132,7 @@ class Server:
         threads = set(threading.enumerate())
         with ExitStack() as stack:
             args, kwargs = self._set_up(stack, inputs, request)
-            differentiable, before = self._call.differentiable(inputs), self._call.plain_state(args, kwargs)
+            differentiable, before = self._call.differentiable(inputs), self._call.state(args, kwargs)
             if request.measure_memory:  # or shared pages that this process has yet to touch would count as the call's
                 for span in self._inputs.spans(slots):
                     span.max()
@@ -168,7 +162,7 @@ class Server:
             if "needs" in reply:
                 return reply
             faults = self._faults(outputs, reply["outputs"], inputs, settle=guards is not None)
-            reply["state"] = _changes(before, self._call.plain_state(args, kwargs))
+            reply["state"], further = left_behind(before, self._call.state(args, kwargs))
             is_overwritten = timed_pass is not None and timed_pass.is_overwritten()
             if request.gradients:
                 written = {
@@ -178,7 +172,8 @@ class Server:
                     found, is_overwritten = backward(
                         outputs.tensors | written, differentiable, request.seed, odd=request.odd_backward
                     )
-                reply |= self._export(outputs.tensors | found) if found else {}
+                further |= found
+            reply |= self._export(outputs.tensors | outputs.gradients | further) if further else {}
         if is_overwritten:
             faults["overwritten-gradient"] = "overwrites the gradient that its backward pass is given"
         if started:
