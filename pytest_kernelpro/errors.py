@@ -13,6 +13,12 @@ class NotChecked(KernelProError):
     """Something could not be inspected. The message is the reason; it never counts as a pass."""
 
 
+class ToolFailed(NotChecked):
+    """An external program exited with an error. The message has only the end of what it `said`."""
+
+    said = ""
+
+
 class PatchError(KernelProError):
     """A diff that cannot be read or applied."""
 

@@ -65,7 +65,7 @@ OF_CODE = {
     "bytes_under_way": "What a thread asks for before it must wait; 0 unless the kernel lives by plain loads",
     "products_a_byte": "The multiply-adds of a scalar matrix product, for each byte that the code around them loads",
     "has_loop": "Whether it has a loop",
-    "narrow_because": "For Triton's narrow loads: `few values` a thread, a computed `index`, or unproven `alignment`",
+    "narrow_because": "Of Triton's narrow loads: `few values` a thread, an `index`, `alignment`, or a `loaded offset`",
 }
 OF_A_CALL = {
     "time_us": "Its median time",

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, ToolFailed
 
 _REMEDIES = {
     "nvdisasm": "install the plugin's 'cuda' extra",
@@ -44,6 +44,8 @@ def run(name: str, *arguments: str | Path, cwd: Path | None = None) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NotChecked(f"{name} could not be run: {error}") from None
     if done.returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())[-300:]
-        raise NotChecked(f"{name} exited with {done.returncode}: {said}")
+        said = done.stderr.decode(errors="replace")
+        failure = ToolFailed(f"{name} exited with {done.returncode}: {' '.join(said.split())[-300:]}")
+        failure.said = said
+        raise failure
     return done.stdout.decode(errors="replace")

@@ -14,6 +14,8 @@ fixes:
     when: narrow_because == 'few values'
   - do: load a contiguous range, and select or shuffle afterwards; a computed or gathered index hides that values lie side by side
     when: narrow_because == 'index'
+  - do: the address starts from a value that is loaded, as from a table; if that is a multiple of 16, say so with tl.multiple_of, and also for any loaded length in the mask
+    when: narrow_because == 'loaded offset'
   - do: let Triton specialise sizes and strides, which must be 1 or multiples of 16; pad the rows if they are not, and drop a type annotation or do_not_specialize
     when: narrow_because == 'alignment'
   - do: state what you know with tl.multiple_of and tl.max_contiguous

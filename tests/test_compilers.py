@@ -8,9 +8,12 @@ import types
 
 import pytest
 
+from pytest_kernelpro.capture.frontends import extension_build
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.gate import baseline
 from pytest_kernelpro.model import Location
+from pytest_kernelpro.target import Target
+from pytest_kernelpro.worker import raised
 
 TARGET = "--kernelpro-target=sm_90"
 BASELINE = "__kernelpro__/test_kernel.json"
@@ -156,6 +159,17 @@ def test_an_inline_extension_is_gated_through_its_functions_and_operators(projec
         "refusal": "partly-checked",
         "number": "partly-checked",
     }
+
+
+@needs_nvcc
+def test_the_first_of_many_errors_in_an_extension_is_kept(tmp_path):
+    (source := tmp_path / "broken.cu").write_text("".join(f"int f{n}() {{ return missing_{n}; }}\n" for n in range(20)))
+
+    with pytest.raises(RuntimeError) as error:
+        extension_build.device_code("broken", source, [], [], [Target("sm_90")])
+
+    found = raised.described(error.value, Project(tmp_path))
+    assert found.is_build_error and '"missing_0" is undefined' in found.line
 
 
 def test_without_nvcc_an_extension_is_not_checked_and_says_what_to_install(project):

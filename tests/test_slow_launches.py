@@ -20,15 +20,22 @@ NARROW_LOADS = """
     import pytest, torch, triton, triton.language as tl
 
     @triton.jit
-    def kernel(x_ptr, y_ptr, start, STEP: tl.constexpr):
+    def kernel(x_ptr, y_ptr, table_ptr, start, STEP: tl.constexpr, FROM: tl.constexpr):
         at = tl.arange(0, 1024)
+        if FROM != "argument":
+            start = tl.load(table_ptr + (at // 8 if FROM == "gather" else tl.program_id(0)))
+        if FROM == "cured":
+            start = tl.multiple_of(start, 16)
         tl.store(y_ptr + at, tl.load(x_ptr + start + at * STEP))
 
     @pytest.mark.kernelpro(expect="wide-loads")
-    @pytest.mark.parametrize(("warps", "start", "step"), [(32, 0, 1), (4, 0, 3), (4, 7, 1)])
-    def test(warps, start, step):
+    @pytest.mark.parametrize(("warps", "start", "step", "source"), [
+        (32, 0, 1, "argument"), (4, 0, 3, "argument"), (4, 7, 1, "argument"),
+        (4, 0, 1, "gather"), (4, 0, 1, "table"), (4, 0, 1, "cured"),
+    ])
+    def test(warps, start, step, source):
         x = torch.empty(4096, device="cuda", dtype=torch.float16)
-        kernel[(1,)](x, x[3072:], start, step, num_warps=warps)
+        kernel[(1,)](x, x[3072:], torch.zeros_like(x, dtype=torch.int32), start, step, source, num_warps=warps)
 """
 
 
@@ -58,11 +65,18 @@ def test_copies_are_seen_on_a_gpu(project):
 def test_the_first_help_for_narrow_loads_names_their_cause(project):
     outcome = project.write("test_narrow.py", NARROW_LOADS).run("--kernelpro-target=sm_90")
 
-    firsts = [test["findings"][0]["help"][0] for test in outcome.tests]
-    for first, cure in zip(
-        firsts, ("fewer warps", "a computed or gathered index", "let Triton specialise"), strict=True
-    ):
-        assert cure in first
+    firsts = {
+        test["id"].partition("[")[2][:-1]: test["findings"][0]["help"][0] for test in outcome.tests if test["findings"]
+    }
+    cures = {
+        "32-0-1-argument": "fewer warps",
+        "4-0-3-argument": "a computed or gathered index",
+        "4-7-1-argument": "let Triton specialise",
+        "4-0-1-gather": "a computed or gathered index",
+        "4-0-1-table": "as from a table",
+    }
+    assert len(outcome.tests) == 6 and firsts.keys() == cures.keys()
+    assert {case: firsts[case] for case, cure in cures.items() if cure not in firsts[case]} == {}
 
 
 def advice(code, arch="sm_90", bottleneck=None, **metrics):

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from pytest_kernelpro import tools
-from pytest_kernelpro.errors import NotChecked
+from pytest_kernelpro.errors import NotChecked, ToolFailed
 from pytest_kernelpro.storage import cache_folder, write_atomically
 from pytest_kernelpro.target import Target
 
@@ -37,11 +37,12 @@ def device_code(
                 tools.run("nvcc", *options, "-fatbin", source, "-o", Path(scratch, "code"))
                 write_atomically(built, Path(scratch, "code").read_bytes())
         except NotChecked as error:
-            if header := _TOOLKIT_HEADER.search(str(error)):
+            said = error.said if isinstance(error, ToolFailed) else str(error)
+            if header := _TOOLKIT_HEADER.search(said):
                 raise NotChecked(
                     f"the extension {name} was not built: install the part of the CUDA toolkit that has {header[1]}"
                 ) from None
-            raise RuntimeError(f"Error building extension '{name}': {error}") from None
+            raise RuntimeError(f"Error building extension '{name}':\n{said}") from None
     return built
 
 

@@ -75,10 +75,13 @@ def bank_ways(code: HotCode, warp: Warp) -> tuple[int, list[Instruction]]:
 def why_narrow(loads: Sequence[Instruction], warp: Warp) -> str:
     """For those of one line of a Triton kernel. With strides of 1, they either cover a stretch of memory or do not."""
     found = [warp.addresses(load, ONES) for load in loads[:_MOST_ACCESSES]]
+    unproven = "alignment" if all(found) else "loaded offset"
+    if not all(found):
+        found = [warp.addresses(load, dataclasses.replace(ONES, reads_tables=True)) for load in loads[:_MOST_ACCESSES]]
     if not all(found):
         return "index"
     step, places = size(loads[:1]), [addresses for addresses in found if addresses]
     covered = {address for addresses in places for address in addresses}
     if len(covered) <= LANES and all(at + step in covered for at in sorted(covered)[:-1]):
         return "few values"
-    return "alignment" if 2 * sum(at + step in covered for at in covered) > len(covered) else "index"
+    return unproven if 2 * sum(at + step in covered for at in covered) > len(covered) else "index"

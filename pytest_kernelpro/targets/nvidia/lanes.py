@@ -38,6 +38,8 @@ class Guess:
     moved: str = ""
     # Whether tests for equality are left undecided. They pick one thread, or one pass in many.
     only_bounds: bool = False
+    # Whether a value that all lanes load from one address is taken to be 0, as a table's first offset is.
+    reads_tables: bool = False
 
 
 LARGE, ODD, ONES = Guess(), Guess(offset=1), Guess(step=0, offset=1)
@@ -203,6 +205,8 @@ class Warp:
             return apply(lambda a, b, c, table: _looked_up(table, a, b, c) & 1, operands[2:6])
         if _PREDICATE.match(name) or "X" in suffixes:
             return None
+        if stem == "LDG" and guess.reads_tables:
+            return (0,) if len(set(self.addresses(writer, guess) or ())) == 1 else None
         if name != sources[0]:  # the second register of a pair
             if stem == "IMAD" and sources[3] == "RZ":
                 return apply(lambda a, b: as_typed(a) * as_typed(b) >> 32, sources[1:3])
