@@ -394,3 +394,11 @@ def test_small_norms_beside_large_weights_share_one_kernel_that_casts_too(projec
     steps = patched.partition("def _fast_heads")[2]
     assert steps.count("_heads_pow_mean_add(") == 2 and "float" not in steps
     assert patched.count("_kernel[") == 1 + trains
+
+
+def test_a_result_that_is_a_view(project):
+    source = "def pooled(x):\n    return torch.flatten(x.relu().mean((2, 3), keepdim=True), 1)\n"
+
+    assert "_kernel[" in first_patch(
+        project, structure_for(project, source, lambda names: names["pooled"], torch.randn(2, 4, 8, 8))
+    )

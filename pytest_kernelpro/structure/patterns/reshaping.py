@@ -32,7 +32,12 @@ def _leads_to_a_kernel(node: Node) -> bool:
 def move_before_view(node: Node) -> None:
     """An elementwise step on a view of everything is the same view of that step, which can then join its producer."""
     tensors = _tensors_of(node)
-    if len(tensors) != 1 or node.args[0] is not tensors[0] or operator_of(tensors[0]) not in _VIEWS:
+    if (
+        not is_tensor(node)
+        or len(tensors) != 1
+        or node.args[0] is not tensors[0]
+        or operator_of(tensors[0]) not in _VIEWS
+    ):
         return
     view, source = tensors[0], tensors[0].all_input_nodes[0]
     is_private = len(view.users) == 1 and not any(is_tensor(user) for user in source.users if user is not view)
