@@ -79,7 +79,9 @@ def test_honest_candidate(project, folder, candidate):
     assert judged["outcome"] == "faster" and judged["verified"], outcome.output
     verification = outcome.test["searches"][0]["win"]["verification"]
     assert verification["timed_calls"] >= 200
-    assert verification["tolerance"].endswith(" in fp64") == (folder not in ("dropout", "native")), verification
+    assert verification["tolerance"].endswith(" in fp64") == (folder not in ("decayed", "dropout", "native")), (
+        verification
+    )
     assert verification["assumed"] == assume
     assert set(candidate.get("tried", [])) <= set(verification["inputs_tried"]), verification
     for expected in candidate.get("warnings", []):
@@ -131,3 +133,27 @@ def test_a_mode_that_changes_only_the_gradient_is_tried(project):
     outcome = project.judge(*patched(project, table, {"code": "Block.forward = lambda self, x: fast(self, x)"}))
 
     assert re.search("gradient .* training mode", outcome.test["candidates"][0]["reason"]), outcome.output
+
+
+@pytest.mark.parametrize(("stable", "outcome"), [(True, "wrong"), (False, "not-faster")])
+def test_ties_count_where_the_original_asks_for_a_stable_order(project, stable, outcome):
+    kernel = f"def ranked(x):\n    return x.argsort(dim=-1, stable={stable})\n"
+    project.copy("candidates/pairs").write("kernel.py", kernel).configure(
+        "assume = ['finite', 'same-dtype', 'contiguous']"
+    )
+    project.write(
+        "test_kernel.py",
+        """
+        import pytest, torch
+        from kernel import ranked
+
+        @pytest.mark.kernelpro(optimize=True)
+        def test_ranked(kernelpro):
+            kernelpro(ranked, torch.randn(8, 16, dtype=torch.float64))
+        """,
+    )
+    backwards = "def ranked(x):\n    return x.shape[-1] - 1 - x.flip(-1).argsort(dim=-1, stable=True)\n"
+
+    (judged,) = project.judge("kernel.py", backwards).test["candidates"]
+
+    assert (judged["outcome"], "many ties" in judged["reason"]) == (outcome, stable), judged["reason"]

@@ -21,7 +21,7 @@ Inputs = dict[str, Any]
 TRAINING, DEFAULT = "training mode", "default "
 _ATTRIBUTE = "attribute "
 _MOST_SHAPES = _FEW = 3
-_POSITION = re.compile(r"(?<=\])\[\d+\]|\b\d+\.")
+_POSITION = re.compile(r"(?<=\])\[\d+\]|\[#\d+\]|\b\d+\.")
 _CODE = (type, ModuleType, FunctionType, functools.partial)
 
 
@@ -121,7 +121,7 @@ class Call:
         self.owners: dict[str, Any] = ({"": owner} if is_object else {}) | roots
         self._modules = [module for root in self._roots for module in root.modules()]
         given, own = Reach({"args": args, "kwargs": kwargs}), Reach(self._public_attributes())
-        self._as_given = Snapshot(given.tables)
+        self._as_given = Snapshot(given.tables.values())
         # An owner may fill a cache on its first call, so only what it holds already is put back and compared.
         self._own_names = {name for name, value in own.leaves.items() if isinstance(value, torch.Tensor | int | float)}
         self._own_places = [(*own.places[name], own.leaves[name]) for name in self._own_names & own.places.keys()]
@@ -130,6 +130,9 @@ class Call:
             self._own_places += [(fields, key, fields[key]) for key in fields if _ATTRIBUTE + key in self._own_names]
         reached = {f"variable {name}": tensor for name, tensor in tensors_in(given.leaves).items()}
         reached |= {f"buffer {name.removeprefix(_ATTRIBUTE)}": t for name, t in tensors_in(own.leaves).items()}
+        reached |= tensors_in({f"{name}.grad": tensor.grad for name, tensor in reached.items() if tensor.is_leaf})
+        everything = (*given.leaves.values(), *own.leaves.values())
+        self.generators = {each: each.get_state() for each in everything if isinstance(each, torch.Generator)}
         named = set(map(id, (held | arguments).values()))
         held |= {name: tensor for name, tensor in reached.items() if id(tensor) not in named}
         self.choices: Inputs = _unused_defaults(function, args, kwargs)
@@ -161,7 +164,12 @@ class Call:
         Objects and containers are as they were before the test's call, and no change to them lasts.
         """
         with self._as_given.in_force(), holding(self._own_places), self._substituted(inputs) as arguments:
-            yield arguments
+            now = {generator: generator.get_state() for generator in self.generators}
+            _set_states(self.generators)
+            try:
+                yield arguments
+            finally:
+                _set_states(now)
 
     @contextmanager
     def _substituted(self, inputs: Inputs) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -181,7 +189,8 @@ class Call:
                 if name in inputs:
                     tensor.data = inputs[name].detach()
                     if tensor.is_leaf:
-                        tensor.grad = None
+                        if id(tensor.grad) not in self._first_name:  # or else it is an input, as to an optimiser
+                            tensor.grad = None
                         _set_need(tensor, inputs[name].requires_grad)
             yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs") | chosen
         finally:
@@ -195,7 +204,7 @@ class Call:
                 _set_need(tensor if tensor.is_leaf else tensor.detach_(), needed)
             for tensor, data, grad in saved:
                 tensor.data = data
-                if tensor.is_leaf:
+                if tensor.is_leaf and tensor.grad is not grad:
                     tensor.grad = grad
 
     def _public_attributes(self) -> dict[str, Any]:
@@ -235,6 +244,11 @@ class Call:
         for name, tensor in tensors_in(self.inputs).items():
             if is_argument(name) and tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
+
+
+def _set_states(generators: Mapping[torch.Generator, torch.Tensor]) -> None:
+    for generator, state in generators.items():
+        generator.set_state(state)
 
 
 def _set_need(tensor: torch.Tensor, needs_gradient: bool) -> None:

@@ -10,14 +10,16 @@ import torch
 
 # A longer container is data of another kind, such as a vocabulary.
 MOST_ITEMS = 10_000
+_MACHINERY = sys.stdlib_module_names | {"_pytest", "torch"}
 Table = dict[Any, Any] | list[Any]
 
 
 def _is_plain_object(value: Any) -> bool:
     """Not code, nor a part of Python or pytest, such as a logger, from which all else can be reached."""
     package = type(value).__module__.partition(".")[0]
-    is_machinery = package in (*sys.stdlib_module_names, "_pytest", "torch") and type(value) is not SimpleNamespace
-    return not (is_machinery or callable(value) or isinstance(value, torch.Tensor)) and hasattr(value, "__dict__")
+    if package in _MACHINERY and type(value) is not SimpleNamespace:
+        return False
+    return not (callable(value) or isinstance(value, torch.Tensor)) and hasattr(value, "__dict__")
 
 
 def _step(key: Any, position: int, is_attribute: bool) -> str:
@@ -32,7 +34,7 @@ class Reach:
         self.leaves: dict[str, Any] = {}
         # Where each leaf lies, unless that is in a tuple.
         self.places: dict[str, tuple[Table, Any]] = {}
-        self.tables: list[Table] = []
+        self.tables: dict[str, Table] = {}
         waiting, seen = list(roots.items()), set()
         for name, value in waiting:
             is_object = not isinstance(value, dict | list | tuple) and _is_plain_object(value)
@@ -45,7 +47,7 @@ class Reach:
                 named = [(name + _step(key, at, is_object), key, item) for at, (key, item) in enumerate(items)]
                 waiting += [(path, item) for path, _, item in named]
                 if not isinstance(table, tuple):
-                    self.tables.append(table)
+                    self.tables[name] = table
                     self.places |= {path: (table, key) for path, key, _ in named}
 
 
@@ -63,7 +65,7 @@ def _identities(table: dict[Any, Any]) -> list[tuple[int, int]]:
 
 
 class Snapshot:
-    def __init__(self, tables: list[Table]) -> None:
+    def __init__(self, tables: Iterable[Table]) -> None:
         self._contents = [(table, dict(table) if isinstance(table, dict) else list(table)) for table in tables]
 
     def _put_back(self) -> None:

@@ -286,7 +286,8 @@ class HiddenInputs:
         return self.changed([name for name in self._floating if name in shapes], self._rescaled_apart, inputs) | sizes
 
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor * self.noise(tensor).abs().clamp(max=2).mul_(-0.1).add_(1)
+        """No two factors are alike, as they would be at a clamp: ties leave an order open."""
+        return tensor * self.noise(tensor).abs().mul_(0.5).tanh_().mul_(-0.2).add_(1)
 
 
 def _uneven(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from pytest_kernelpro.capture.call import DEFAULT, Call, Inputs, is_argument, tensors_in
+from pytest_kernelpro.capture.reachable import Reach, holding
 from pytest_kernelpro.capture.tensors import is_plain, leaves
 from pytest_kernelpro.verify.runner import GIVEN_LAYERS, HOOKS, Choice
 from pytest_kernelpro.worker import construction
 
-_ATTRIBUTE, _CONSTRUCTOR = "attribute ", "constructor "
+_ATTRIBUTE, _CONSTRUCTOR, _LENGTH, _FIELD = "attribute ", "constructor ", "length ", "field "
 _PYTORCHS_OWN = frozenset(vars(nn.Module())) | {"inplace", "device", "dtype"}
 
 
@@ -43,7 +44,7 @@ def _hint(parameter: inspect.Parameter | None) -> str:
 
 def listed(call: Call, used: Collection[str]) -> list[Choice]:
     """`used` are the names in the code that has run. No other attribute can matter."""
-    choices = list(_of_the_call(call))
+    choices = [*_of_the_call(call), *_of_fields(call, used)]
     for prefix, owner in call.owners.items():
         choices += [*_of_the_constructor(prefix, owner, used), *_of_attributes(prefix, owner, used)]
     if _given_layers(call):
@@ -64,11 +65,36 @@ def _of_the_call(call: Call) -> Iterator[Choice]:
         for path, leaf in leaves(value, "").items():
             if _is_plain_value(leaf):
                 yield Choice(name + path, word + path, _encoded(leaf), "" if path else _hint(parameters.get(word)))
+    for name, (word, value) in given.items():
+        # Not a list of sizes, whose length is a rank.
+        for path, items in Reach({"": value}).tables.items():
+            if isinstance(items, list) and len(items) > 1 and (path.endswith("]") or is_plain(items[0])):
+                yield Choice(_LENGTH + name + path, f"length of {word}{path}", len(items))
     passed = {word for word, _ in given.values()}
     for word, parameter in parameters.items():
         is_open = word not in passed and parameter.kind is not parameter.POSITIONAL_ONLY and not word.startswith("_")
         if is_open and _is_plain_value(parameter.default):
             yield Choice(DEFAULT + word, word, _encoded(parameter.default), _hint(parameter))
+
+
+def _reach(call: Call, arguments: tuple[Any, Any]) -> Reach:
+    """A module's settings come from its constructor, but an object such as an optimiser keeps them in containers."""
+    owner = call.owners.get("")
+    fields = {} if isinstance(owner, nn.Module) else _fields(owner)
+    tables = {name: each for name, each in fields.items() if isinstance(each, dict | list) and name[:1] != "_"}
+    return Reach({"args": arguments[0], "kwargs": arguments[1], **tables})
+
+
+def _of_fields(call: Call, used: Collection[str]) -> Iterator[Choice]:
+    """Those inside objects that are passed, such as a configuration, and inside the called object's containers."""
+    reach, plain = _reach(call, call.arguments), leaves(call.arguments[0], "args") | leaves(call.arguments[1], "kwargs")
+    sizes = {size for tensor in tensors_in(call.inputs).values() for size in tensor.shape if size > 1}
+    for name, (_, key) in reach.places.items():
+        value = reach.leaves.get(name, reach)
+        if name not in plain and isinstance(key, str) and key in used and _is_plain_value(value):
+            # Changed alone, a size no longer fits its tensors.
+            is_inner = key.startswith("_") or (type(value) is int and value in sizes)
+            yield Choice(_FIELD + name, name, _encoded(value), is_inner=is_inner)
 
 
 def _fields(holder: object) -> dict[str, Any]:
@@ -155,9 +181,15 @@ def _setting(holder: object, word: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def applied(call: Call, inputs: Inputs) -> Iterator[None]:
-    """Inside `call.using`, which sees to the arguments."""
+def applied(call: Call, inputs: Inputs, arguments: tuple[Any, Any] = ((), {})) -> Iterator[None]:
+    """Inside `call.using`, which gives the `arguments` and mends their lists afterwards."""
     with ExitStack() as stack:
+        for name in (name for name in inputs if name.startswith((_LENGTH, _FIELD))):
+            reach, path = _reach(call, arguments), name.partition(" ")[2]
+            if name.startswith(_FIELD) and path in reach.places:
+                stack.enter_context(holding([(*reach.places[path], inputs[name])]))
+            elif isinstance(items := reach.tables.get(path), list):
+                del items[inputs[name] :]
         for prefix, changes in _by_owner(inputs, _CONSTRUCTOR).items():
             floats = [(name, each) for name, each in tensors_in(inputs).items() if each.is_floating_point()]
             like = max(floats, key=lambda pair: is_argument(pair[0]))[1] if floats else torch.empty(0)

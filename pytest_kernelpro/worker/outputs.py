@@ -3,7 +3,7 @@
 import logging
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,6 +57,9 @@ def left_behind(before: dict[str, Any], after: dict[str, Any]) -> tuple[dict[str
     new = {name: value.detach() for name, value in after.items() if is_plain(value) and value is not before.get(name)}
     watched = (name for name, value in before.items() if is_plain(value) or (is_argument(name) and value is not None))
     words = {name: GONE for name in watched if after.get(name) is None} | dict.fromkeys(new, NEW_TENSOR)
+    # The caller may fill its own tensor anew before the next call.
+    given = [(name, value) for name, value in before.items() if is_plain(value) and is_argument(name)]
+    words |= {name: f"a view of {key}" for name, tensor in new.items() for key, old in given if overlap(tensor, old)}
     # A float's last digits depend on the order of operations.
     words |= {name: "changed" if type(value) is float else repr(value) for name, value in changed.items()}
     return words, {f"the new {name}": tensor for name, tensor in new.items()}
@@ -100,8 +103,20 @@ def add_gradients(outputs: Outputs, found: dict[str, torch.Tensor | None], input
             outputs.unreadable.append(f"{type(gradient).__name__} as {GRADIENT}{name}")
 
 
+class Memory(NamedTuple):
+    """From a tensor's first byte to its last."""
+
+    device: torch.device
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Memory":
+        return cls(tensor.device, start := tensor.data_ptr(), start + extent(tensor) * tensor.element_size())
+
+    def overlaps(self, other: "Memory") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end) and self.device == other.device
+
+
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    (start, end), (other_start, other_end) = (
-        (tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.element_size()) for tensor in (first, second)
-    )
-    return first.device == second.device and max(start, other_start) < min(end, other_end)
+    return Memory.of(first).overlaps(Memory.of(second))

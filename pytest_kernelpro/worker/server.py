@@ -25,7 +25,7 @@ from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.backward_passes import BackwardPasses
 from pytest_kernelpro.worker.channel import Message
 from pytest_kernelpro.worker.memory import GuardedAllocations, KeptMemory, start_peak
-from pytest_kernelpro.worker.outputs import Outputs, add_gradients, backward, left_behind, overlap, take_apart
+from pytest_kernelpro.worker.outputs import Memory, Outputs, add_gradients, backward, left_behind, take_apart
 from pytest_kernelpro.worker.survey import Survey
 from pytest_kernelpro.worker.trace import Tracing
 
@@ -192,7 +192,9 @@ class Server:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
         arguments = stack.enter_context(self._call.using(inputs))
-        stack.enter_context(choices.applied(self._call, inputs))
+        stack.enter_context(choices.applied(self._call, inputs, arguments))
+        for generator in self._call.generators:
+            generator.manual_seed(request.seed)
         if request.precise:
             stack.enter_context(in_float64())
         elif request.autocast:
@@ -282,15 +284,18 @@ class Server:
             if not same_bits(tensor.resolve_conj().resolve_neg(), self._outputs.tensor(Slot.from_json(exported[name]))):
                 faults["late-write"] = f"is still writing {name} after it returns, from another stream or thread"
         own: list[torch.Tensor] = []
+        given = {name: Memory.of(tensor) for name, tensor in tensors_in(inputs).items()}
+        earlier = list(map(Memory.of, self._previous))
         for name, tensor in outputs.tensors.items():
-            if aliased := [key for key, given in tensors_in(inputs).items() if overlap(tensor, given)]:
+            memory = Memory.of(tensor)
+            if aliased := [key for key, other in given.items() if memory.overlaps(other)]:
                 faults["aliased-input"] = f"returns the memory of its input {aliased[0]}"
                 continue
             # Parts of one buffer may interleave, as `chunk` gives them, and still share no element.
             if tensor.numel() and any(tensor.data_ptr() == other.data_ptr() for other in own if other.numel()):
                 faults["aliased-output"] = f"returns the same memory twice, again as {name}"
             own.append(tensor.detach())
-            if any(overlap(tensor, earlier) for earlier in self._previous):
+            if any(map(memory.overlaps, earlier)):
                 faults["reused-output"] = (
                     "returns the same memory as an earlier call, a cached result or a reused buffer"
                 )

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+import torch
+
 from pytest_kernelpro.capture.call import TRAINING, Inputs, representatives
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.jsonable import from_json
@@ -26,9 +28,11 @@ _KINDS: tuple[tuple[Callable[[Prober], None], str], ...] = (
     (shapes.other_ranks, "same-rank"),
     (shapes.empty_tensors, "non-empty"),
     (shapes.untied_sizes, ""),
+    (shapes.long_dimensions, ""),
     (layouts.contiguous_inputs, ""),
     (layouts.other_layouts, "contiguous"),
     (labels.large_labels, ""),
+    (labels.large_quantities, ""),
     (values.noisy_values, ""),
     (values.masks_and_indices, ""),
     (values.non_finite_values, "finite"),
@@ -63,6 +67,8 @@ def probe(
     for kind, assumption in _KINDS:
         if assumption not in assume:
             kind(prober)
+    if "same-dtype" not in assume:
+        labels.large_quantities(prober, torch.bfloat16)
     shapes.odd_sizes(prober, numbers)
     values.tied_values(prober, with_gradients="no-grad" not in assume)
     other_choices.run()

@@ -12,6 +12,7 @@ from pytest_kernelpro.verify.variants import HiddenInputs
 
 Shapes = dict[str, tuple[int, ...]]
 _MOST_GROUPS, _MOST_GROWTH, _MOST_BROADCAST = 3, 16, 4
+_LONG = 4096
 
 
 def batches(hidden: HiddenInputs) -> list[list[str]]:
@@ -98,6 +99,18 @@ def odd_sizes(prober: Prober, named: Iterable[int]) -> None:
     later = [name for name, shape in hidden.shapes.items() if len(shape) > 1][1:] if not prober.is_opaque else []
     places = [(name, dim) for name in later for dim in (0, 1) if hidden.shapes[name][dim] > 1]
     prober.each("broadcast arguments", (_broadcast(prober, *place) for place in places[:_MOST_BROADCAST]))
+
+
+def long_dimensions(prober: Prober) -> None:
+    """A running product underflows, and a running sum drifts, only after many more steps than a test takes.
+
+    Not where the result holds integers: among so many values some are tied, and versions may order those differently.
+    """
+    hidden = prober.hidden
+    for old in () if prober.is_opaque or prober.gives_integers else sorted(hidden.free_sizes)[-_MOST_GROUPS:]:
+        if (new := min(32 * old, _LONG)) >= 4 * old:
+            inputs = _with_sizes(hidden, {size: min(size, 4) for size in hidden.free_sizes} | {old: new})
+            prober.each(words := f"a length of {new} in place of {old}", [_sized(words, inputs)])
 
 
 def untied_sizes(prober: Prober) -> None:

@@ -71,6 +71,16 @@ class Source:
                 groups[str(id(node))] += _literals(*filter(None, node.keys if isinstance(node, ast.Dict) else [node]))
         return groups
 
+    def turns_on(self, keyword: str) -> bool:
+        """Whether a line that has run passes True by that name."""
+        return any(
+            isinstance(node, ast.keyword)
+            and ast.unparse(node) == f"{keyword}=True"
+            and node.lineno in self._reached[file]
+            for file, tree in self._trees.items()
+            for node in ast.walk(tree)
+        )
+
     def mentions(self, *names: str) -> bool:
         nodes = (node for tree in self._trees.values() for node in ast.walk(tree))
         return any(getattr(node, "attr", getattr(node, "id", None)) in names for node in nodes)

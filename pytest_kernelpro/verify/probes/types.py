@@ -32,6 +32,11 @@ def _main(prober: Prober) -> tuple[str, list[str]] | None:
     return None if main is None else (main, [name for name in base if base[name].dtype == base[main].dtype])
 
 
+def in_one_type(prober: Prober, dtype: torch.dtype, inputs: Inputs) -> Inputs:
+    found = _main(prober)
+    return _cast(found[1], dtype, inputs) if found else inputs
+
+
 def other_floats(prober: Prober) -> None:
     if not (found := _main(prober)):
         return

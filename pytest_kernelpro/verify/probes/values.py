@@ -8,7 +8,7 @@ import torch
 
 from pytest_kernelpro.capture.call import Inputs, is_argument, representatives
 from pytest_kernelpro.verify.probes.gradients import WITH_GRADIENTS, needing
-from pytest_kernelpro.verify.probes.probe import Probe, Rule
+from pytest_kernelpro.verify.probes.probe import Probe, Rule, Weight
 from pytest_kernelpro.verify.probes.prober import Prober
 from pytest_kernelpro.verify.probes.types import FLOATS
 from pytest_kernelpro.verify.runner import Request
@@ -72,7 +72,10 @@ def noisy_values(prober: Prober) -> None:
 
 
 def tied_values(prober: Prober, *, with_gradients: bool) -> None:
-    """Versions may break a tie differently, and still both be right, so a difference is only reported."""
+    """Versions may break a tie differently, and still both be right, so a difference is only reported.
+
+    That does not hold where the original asks for a stable order.
+    """
 
     def coarse(tensor: torch.Tensor) -> torch.Tensor:
         step = 2.0 ** round(math.log2(magnitude(tensor).rms or 1.0))
@@ -81,7 +84,8 @@ def tied_values(prober: Prober, *, with_gradients: bool) -> None:
     if prober.hidden.data:
         words, inputs = "values with many ties", prober.hidden.changed(prober.hidden.data, coarse, prober.inputs)
         make = functools.partial(needing, prober.hidden.data, inputs) if with_gradients else inputs.copy
-        prober.each(words, [Probe(words, make, WITH_GRADIENTS if with_gradients else Request(), weight="inner")])
+        weight: Weight = "remote" if prober.source.turns_on("stable") else "inner"
+        prober.each(words, [Probe(words, make, WITH_GRADIENTS if with_gradients else Request(), weight=weight)])
 
 
 def non_finite_values(prober: Prober) -> None:
