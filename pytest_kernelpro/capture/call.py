@@ -19,6 +19,8 @@ from pytest_kernelpro.capture.tensors import duplicate, is_plain, leaves, map_le
 Inputs = dict[str, Any]
 # Two more names are for what a caller may choose and the test did not: a module's mode, and `default beta`.
 TRAINING, DEFAULT = "training mode", "default "
+# If this one is true, each argument that is a list or a tuple is passed as an iterator.
+ITERATORS = "iterators"
 _ATTRIBUTE = "attribute "
 _MOST_SHAPES = _FEW = 3
 _POSITION = re.compile(r"(?<=\])\[\d+\]|\[#\d+\]|\b\d+\.")
@@ -192,7 +194,10 @@ class Call:
                         if id(tensor.grad) not in self._first_name:  # or else it is an input, as to an optimiser
                             tensor.grad = None
                         _set_need(tensor, inputs[name].requires_grad)
-            yield map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs") | chosen
+            args, kwargs = map_leaves(self._args, substitute, "args"), map_leaves(self._kwargs, substitute, "kwargs")
+            if inputs.get(ITERATORS):
+                args, kwargs = tuple(map(_iterated, args)), {word: _iterated(each) for word, each in kwargs.items()}
+            yield args, kwargs | chosen
         finally:
             for root, was_training in modes:
                 root.train(was_training)
@@ -244,6 +249,10 @@ class Call:
         for name, tensor in tensors_in(self.inputs).items():
             if is_argument(name) and tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
+
+
+def _iterated(value: Any) -> Any:
+    return iter(value) if type(value) in (list, tuple) and not all(type(each) is int for each in value) else value
 
 
 def _set_states(generators: Mapping[torch.Generator, torch.Tensor]) -> None:

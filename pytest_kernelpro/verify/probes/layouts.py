@@ -1,10 +1,11 @@
-"""Calls on other memory layouts, where the layout of the result counts too."""
+"""Calls on the same values in other layouts and containers. The layout of the result counts too."""
 
+import re
 from collections.abc import Callable
 
 import torch
 
-from pytest_kernelpro.capture.call import is_argument
+from pytest_kernelpro.capture.call import ITERATORS, is_argument
 from pytest_kernelpro.capture.tensors import channels_last_format
 from pytest_kernelpro.verify.probes.probe import Probe, Rule, Weight
 from pytest_kernelpro.verify.probes.prober import Prober
@@ -56,3 +57,10 @@ def other_layouts(prober: Prober) -> None:
         # Compiled code may read a whole batch all the same.
         if not prober.is_opaque and matrices[-1] not in prober.written:
             _try(prober, f"{matrices[-1]} expanded from one row", _expanded, matrices[-1:], "values", "strict")
+
+
+def iterators(prober: Prober) -> None:
+    """As `model.parameters()` is one. A second loop over it finds nothing, and does not raise."""
+    if any(re.match(r"\w+\[[^]]+\]\[\d+\]", name) for name in _arguments(prober)):
+        name = "an iterator in place of each list"
+        prober.each(name, [Probe(name, lambda: {ITERATORS: True}, weight="remote", twin=lambda _: prober.inputs)])

@@ -62,6 +62,20 @@ def other_floats(prober: Prober) -> None:
             return
 
 
+def narrow_integers(prober: Prober) -> None:
+    """Labels and pixels are often stored so, and arithmetic that is done before widening them wraps around."""
+    if prober.is_opaque:
+        return
+    base, inputs = prober.hidden.base, prober.inputs
+    wide = [name for name in base if base[name].dtype in _OTHER_INDEX and is_argument(name) and base[name].numel()]
+    for dtype in (torch.uint8, torch.int16):
+        limits = torch.iinfo(dtype)
+        if names := [name for name in wide if limits.min <= inputs[name].min() and inputs[name].max() <= limits.max]:
+            name, make = f"integers in {word_for(dtype)}", functools.partial(_cast, names, dtype, inputs)
+            # The original may wrap around itself, or take bytes for a mask.
+            prober.each(name, [Probe(name, make, weight="remote", twin=lambda _: inputs)])
+
+
 def mixed_types(prober: Prober) -> None:
     """Compiled code would misread them."""
     if prober.is_opaque:
