@@ -14,8 +14,8 @@ from pytest_kernelpro.verify.probes.types import in_one_type
 _MOST_TENSORS = 3
 # Past the whole numbers that float32 holds exactly.
 _BITS = 26
-# Past those that bfloat16 and float16 hold exactly.
-_LATE = 3000
+# So far past those that bfloat16 holds exactly that the loss shows above its own rounding of the result.
+_LATE = 30_000
 _INTEGERS = (torch.int32, torch.int64)
 
 
