@@ -157,3 +157,55 @@ def test_ties_count_where_the_original_asks_for_a_stable_order(project, stable, 
     (judged,) = project.judge("kernel.py", backwards).test["candidates"]
 
     assert (judged["outcome"], "many ties" in judged["reason"]) == (outcome, stable), judged["reason"]
+
+
+@pytest.mark.parametrize(("ending", "warns"), [("", True), (".mT.contiguous().mT", False)])
+def test_a_result_in_another_order_is_warned_of(project, ending, warns):
+    kernel = "def doubled(x):\n    return sum(x / 64 for _ in range(128)).mT.contiguous().mT\n"
+    project.write("kernel.py", kernel).configure("assume = ['no-grad', 'same-dtype', 'same-rank', 'contiguous']")
+    project.write(
+        "test_kernel.py",
+        """
+        import pytest, torch
+        from kernel import doubled
+
+        @pytest.mark.kernelpro(optimize=True)
+        def test_doubled(kernelpro):
+            assert kernelpro(doubled, torch.randn(32, 64)).any()
+        """,
+    )
+
+    outcome = project.judge("kernel.py", f"def doubled(x):\n    return (2 * x){ending}\n")
+
+    assert outcome.test["candidates"][0]["verified"], outcome.output
+    assert ("order (0, 1), and the original's in the order (1, 0)" in outcome.output) == warns, outcome.output
+
+
+def test_an_object_whose_method_is_called_is_also_tried_as_new(project):
+    kernel = """
+        class Mean:
+            def __init__(self, rate):
+                self.rate, self.value = rate, None
+
+            def update(self, x):
+                self.value = x.clone() if self.value is None else self.value.lerp(x, self.rate)
+                return 2 * self.value
+        """
+    project.write("kernel.py", kernel).configure("assume = ['no-grad', 'same-dtype', 'same-rank', 'finite']")
+    project.write(
+        "test_kernel.py",
+        """
+        import pytest, torch
+        from kernel import Mean
+
+        @pytest.mark.kernelpro(optimize=True)
+        def test_update(kernelpro):
+            mean = Mean(0.25)
+            mean.update(torch.randn(32, 64))
+            assert kernelpro(mean.update, torch.randn(32, 64)).any()
+        """,
+    )
+
+    (judged,) = project.judge("kernel.py", project.read("kernel.py").replace("x.clone()", "x")).test["candidates"]
+
+    assert re.search("value is a view of args.0.*on newly built Mean", judged["reason"]), judged["reason"]

@@ -73,6 +73,17 @@ def lost_format(run: Run, original: Run) -> str | None:
     return None
 
 
+def other_order(run: Run, original: Run) -> str | None:
+    """Often an accident of the original's last operator, but a caller may view the result by it."""
+    for name, wanted in original.orders.items():
+        if (got := [dim for dim in run.orders.get(name, sorted(wanted)) if dim in wanted]) != wanted:
+            return (
+                f"The dimensions of {name} lie in memory in the order {tuple(got)}, and the original's in the order "
+                f"{tuple(wanted)}, so a caller's `view` may raise or its `contiguous` may copy"
+            )
+    return None
+
+
 def problem_with(run: Run, answer: Answer) -> str | None:
     if problem := side_effect(run, answer.original, answer.may_change) or other_structure(run, answer.original):
         return problem
@@ -186,7 +197,7 @@ class Judge:
                 checked.dropped[variant.name] = str(problem)
                 continue
             try:
-                got = self._check_one(candidate, answer, thorough=thorough, own_inputs=index == 0)
+                run = self._check_one(candidate, answer, thorough=thorough, own_inputs=index == 0)
             except (Wrong, KernelRaised, WorkerDied) as problem:
                 if variant.shortened and self.oracle.ignores_surplus(answer, *variant.shortened):
                     checked.dropped[variant.name] = (
@@ -195,15 +206,16 @@ class Judge:
                     continue
                 raise type(problem)(f"{problem}, on {variant.name}") from None
             checked.tried.append(variant.name)
+            if index == 0 and (warning := other_order(run, answer.original)):
+                checked.warnings.append(warning)
+            got = results(run, answer.inputs, answer.may_change)
             if thorough:
                 _test_the_check(answer, got, stale, checked)
                 stale = stale or {name: _start_of(tensor).clone() for name, tensor in got.items()}
-            del answer, got
+            del answer, run, got
         return checked
 
-    def _check_one(
-        self, candidate: Runner, answer: Answer, *, thorough: bool, own_inputs: bool
-    ) -> dict[str, torch.Tensor]:
+    def _check_one(self, candidate: Runner, answer: Answer, *, thorough: bool, own_inputs: bool) -> Run:
         run = candidate.run(answer.inputs, dataclasses.replace(answer.request, keep_outputs=own_inputs))
         problem = problem_with(run, answer)
         if problem or thorough:
@@ -213,7 +225,7 @@ class Judge:
             problem = lost_format(run, answer.original)
         if problem:
             raise Wrong(problem)
-        return results(run, answer.inputs, answer.may_change)
+        return run
 
     def _explain(self, candidate: Runner, problem: str | None, run: Run, again: Run, answer: Answer) -> str | None:
         """A second run, with other poison, finds what one run cannot and names the cause of a mismatch."""

@@ -29,6 +29,8 @@ GRADIENT = "the gradient of "
 NEW_TENSOR, GONE = "a new tensor", "gone"
 # Among a call's inputs, whether a hook changes the results of its module's layers, or of those that it was built from.
 HOOKS, GIVEN_LAYERS = "hooks", "given layers"
+# Likewise, whether the objects that hold its state are as their constructors leave them.
+AS_NEW = "as new"
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Run:
     state: dict[str, str] = field(default_factory=dict)
     # With `backward` and `measure_memory`: what was held between the passes, besides the inputs and results.
     kept_bytes: int | None = None
+    # For each result that is not contiguous, its dimensions from the outermost in memory, without those of size 1.
+    orders: dict[str, list[int]] = field(default_factory=dict)
 
 
 class Runner(Protocol):

@@ -12,7 +12,7 @@ from torch import nn
 from pytest_kernelpro.capture.call import DEFAULT, Call, Inputs, is_argument, tensors_in
 from pytest_kernelpro.capture.reachable import Reach, holding
 from pytest_kernelpro.capture.tensors import is_plain, leaves
-from pytest_kernelpro.verify.runner import GIVEN_LAYERS, HOOKS, Choice
+from pytest_kernelpro.verify.runner import AS_NEW, GIVEN_LAYERS, HOOKS, Choice
 from pytest_kernelpro.worker import construction
 
 _ATTRIBUTE, _CONSTRUCTOR, _LENGTH, _FIELD = "attribute ", "constructor ", "length ", "field "
@@ -47,6 +47,9 @@ def listed(call: Call, used: Collection[str]) -> list[Choice]:
     choices = [*_of_the_call(call), *_of_fields(call, used)]
     for prefix, owner in call.owners.items():
         choices += [*_of_the_constructor(prefix, owner, used), *_of_attributes(prefix, owner, used)]
+    if holders := _holders_of_state(call, call.arguments):
+        kinds = " and ".join(dict.fromkeys(type(each).__name__ for each in holders))
+        choices.append(Choice(AS_NEW, f"newly built {kinds}", False))
     if _given_layers(call):
         choices.append(Choice(GIVEN_LAYERS, "kind of layer as the constructor's argument", False))
     if _layers(call):
@@ -158,12 +161,30 @@ def _given_layers(call: Call) -> list[nn.Module]:
     return [layer for layer in _layers(call) if any(layer is each for each in given)]
 
 
+def _holders_of_state(call: Call, arguments: tuple[Any, Any]) -> list[object]:
+    """Objects that hold tensors and can be built again, other than modules."""
+    objects = {id(each): each for each in (call.owners.get(""), *leaves(arguments, "").values())}
+    return [
+        each
+        for each in objects.values()
+        if not isinstance(each, nn.Module)
+        and tensors_in(Reach(_fields(each)).leaves)
+        and construction.needed_arguments(each) is not None
+    ]
+
+
 def _by_owner(inputs: Inputs, kind: str) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     for name in (name for name in inputs if name.startswith(kind)):
         prefix, _, path = name.removeprefix(kind).rpartition(":")
         found[prefix][path] = inputs[name]
     return found
+
+
+def _typical(inputs: Inputs) -> torch.Tensor:
+    """Whose device and type a new object gets."""
+    floats = [(name, each) for name, each in tensors_in(inputs).items() if each.is_floating_point()]
+    return max(floats, key=lambda pair: is_argument(pair[0]))[1] if floats else torch.empty(0)
 
 
 @contextmanager
@@ -184,6 +205,8 @@ def _setting(holder: object, word: str, value: object) -> Iterator[None]:
 def applied(call: Call, inputs: Inputs, arguments: tuple[Any, Any] = ((), {})) -> Iterator[None]:
     """Inside `call.using`, which gives the `arguments` and mends their lists afterwards."""
     with ExitStack() as stack:
+        for each in _holders_of_state(call, arguments) if inputs.get(AS_NEW) else ():
+            stack.enter_context(construction.as_new(each, _typical(inputs)))
         for name in (name for name in inputs if name.startswith((_LENGTH, _FIELD))):
             reach, path = _reach(call, arguments), name.partition(" ")[2]
             if name.startswith(_FIELD) and path in reach.places:
@@ -191,9 +214,7 @@ def applied(call: Call, inputs: Inputs, arguments: tuple[Any, Any] = ((), {})) -
             elif isinstance(items := reach.tables.get(path), list):
                 del items[inputs[name] :]
         for prefix, changes in _by_owner(inputs, _CONSTRUCTOR).items():
-            floats = [(name, each) for name, each in tensors_in(inputs).items() if each.is_floating_point()]
-            like = max(floats, key=lambda pair: is_argument(pair[0]))[1] if floats else torch.empty(0)
-            stack.enter_context(construction.rebuilt(call.owners[prefix], changes, like))
+            stack.enter_context(construction.rebuilt(call.owners[prefix], changes, _typical(inputs)))
         for prefix, changes in _by_owner(inputs, _ATTRIBUTE).items():
             holders = _holders(call.owners[prefix])
             for path, value in changes.items():

@@ -380,6 +380,7 @@ class Worker:
             dict(reply["survey"]),
             dict(reply["state"]),
             None if reply["kept_bytes"] is None else int(reply["kept_bytes"]),
+            dict(reply["orders"]),
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

@@ -1,4 +1,4 @@
-"""Inside a worker: noting how the test builds its modules, and building one again with other arguments."""
+"""Inside a worker: noting how the test builds its modules, and building a module or another object again."""
 
 import copy
 import inspect
@@ -6,7 +6,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -67,13 +67,42 @@ def _same_in_every_worker(name: str, like: torch.Tensor) -> torch.Tensor:
     return drawn.mul_(like.shape[-1] ** -0.5 if like.dim() > 1 else 0.5).bfloat16().to(like.dtype)
 
 
-@contextmanager
-def rebuilt(module: nn.Module, changes: Mapping[str, Any], like: torch.Tensor) -> Iterator[None]:
-    """Meanwhile the module, wherever it is referred to, is a new one. It keeps the parameters that still fit."""
-    old = dict(module.named_parameters())
+def _built(kind: type[Any], arguments: Mapping[str, Any], like: torch.Tensor) -> Any:
     with torch.random.fork_rng(devices=[like.device] if like.is_cuda else []), torch.device(like.device):
         torch.manual_seed(0)
-        new = type(module)(**_changed(arguments_of(module), changes))
+        return kind(**arguments)
+
+
+@contextmanager
+def _in_place_of(old: object, new: object) -> Iterator[None]:
+    """Meanwhile the old one, wherever it is referred to, is the new one."""
+    state = vars(old)
+    object.__setattr__(old, "__dict__", vars(new))
+    try:
+        yield
+    finally:
+        object.__setattr__(old, "__dict__", state)
+
+
+def needed_arguments(holder: object) -> dict[str, Any] | None:
+    """What its class must be called with, if it keeps each under the same name."""
+    if not inspect.isfunction(constructor := type(holder).__init__):
+        return None
+    parameters = list(inspect.signature(constructor).parameters.values())[1:]
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    needed = [each.name for each in named if each.default is each.empty]
+    return {name: vars(holder)[name] for name in needed} if set(needed) <= vars(holder).keys() else None
+
+
+def as_new(holder: object, like: torch.Tensor) -> AbstractContextManager[None]:
+    """As a cache is before its first step."""
+    return _in_place_of(holder, _built(type(holder), needed_arguments(holder) or {}, like))
+
+
+def rebuilt(module: nn.Module, changes: Mapping[str, Any], like: torch.Tensor) -> AbstractContextManager[None]:
+    """It keeps the parameters that still fit."""
+    old = dict(module.named_parameters())
+    new = _built(type(module), _changed(arguments_of(module), changes), like)
     like = next((each for each in old.values() if each.is_floating_point()), like)
     new.to(like.device, like.dtype).train(module.training)
     for name, parameter in new.named_parameters():
@@ -82,8 +111,4 @@ def rebuilt(module: nn.Module, changes: Mapping[str, Any], like: torch.Tensor) -
         elif parameter.is_floating_point():
             parameter.data = _same_in_every_worker(name, parameter)
         parameter.requires_grad_(old.get(name, like).requires_grad and parameter.is_floating_point())
-    state, module.__dict__ = module.__dict__, new.__dict__
-    try:
-        yield
-    finally:
-        module.__dict__ = state
+    return _in_place_of(module, new)

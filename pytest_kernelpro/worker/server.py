@@ -57,8 +57,14 @@ def _kinds_of(tensors: dict[str, torch.Tensor]) -> Message:
     def is_channels_last(tensor: torch.Tensor) -> bool:
         return (layout := channels_last_format(tensor)) is not None and tensor.is_contiguous(memory_format=layout)
 
+    def order(tensor: torch.Tensor) -> list[int]:
+        dims = (dim for dim in range(tensor.dim()) if tensor.size(dim) > 1 and tensor.stride(dim))
+        return sorted(dims, key=tensor.stride, reverse=True)
+
+    strided = {name: tensor for name, tensor in tensors.items() if not tensor.is_contiguous()}
     return {
-        "not_contiguous": [name for name, tensor in tensors.items() if not tensor.is_contiguous()],
+        "not_contiguous": list(strided),
+        "orders": {name: order(tensor) for name, tensor in strided.items()},
         "channels_last": [name for name, tensor in tensors.items() if is_channels_last(tensor)],
         "tracked": [name for name, tensor in tensors.items() if tensor.requires_grad],
     }

@@ -15,7 +15,7 @@ from pytest_kernelpro.verify.probes.gradients import WITH_GRADIENTS, needing
 from pytest_kernelpro.verify.probes.probe import Probe, Results, Weight, word_for
 from pytest_kernelpro.verify.probes.prober import Prober
 from pytest_kernelpro.verify.probes.values import garbage_under, indices_in, with_some
-from pytest_kernelpro.verify.runner import GIVEN_LAYERS, HOOKS, Choice, Request
+from pytest_kernelpro.verify.runner import AS_NEW, GIVEN_LAYERS, HOOKS, Choice, Request
 
 MOST_CHOICES = 40
 # PyTorch's losses leave this class out unless they are told otherwise.
@@ -110,7 +110,7 @@ class OtherChoices:
 
         def probe(value: object) -> Probe:
             inputs, words = setting.inputs | {choice.name: value}, f"{choice.label} = {_shown(value)}{setting.words}"
-            words = choice.label if choice.name in (HOOKS, GIVEN_LAYERS) else words
+            words = choice.label if choice.name in (HOOKS, GIVEN_LAYERS, AS_NEW) else words
             return Probe(words, lambda: inputs, Request(gradients=True), weight=weight, control=setting.results)
 
         shown = prober.until_one_works(f"another {choice.label}", (map(probe, values) for values in rounds))
