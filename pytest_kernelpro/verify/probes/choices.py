@@ -37,6 +37,10 @@ def _shown(value: object) -> str:
     return str(value["dtype"]) if isinstance(value, dict) else f"{value:g}" if type(value) is float else repr(value)
 
 
+def _in_words(choice: Choice, value: object) -> str:
+    return choice.label if choice.name in (HOOKS, GIVEN_LAYERS, AS_NEW) else f"{choice.label} = {_shown(value)}"
+
+
 class OtherChoices:
     def __init__(self, prober: Prober, choices: list[Choice], training: bool | None, assume: Collection[str]) -> None:
         self._prober, self._choices, self._training = prober, choices, training
@@ -74,7 +78,7 @@ class OtherChoices:
                 named = self._prober.source.compared_with(choice.word, choice.value)
                 value = next((type(choice.value)(each) for each in named if isinstance(each, int | float)), None)
             if value is not None and not choice.is_inner:
-                yield self._prober.under(f"{choice.label} = {_shown(value)}", {choice.name: value})
+                yield self._prober.under(_in_words(choice, value), {choice.name: value})
 
     @property
     def _mode_matters(self) -> bool:
@@ -109,8 +113,7 @@ class OtherChoices:
             rounds = [guesses.other_values(prober, choice)[: None if is_first and not choice.is_inner else 1]]
 
         def probe(value: object) -> Probe:
-            inputs, words = setting.inputs | {choice.name: value}, f"{choice.label} = {_shown(value)}{setting.words}"
-            words = choice.label if choice.name in (HOOKS, GIVEN_LAYERS, AS_NEW) else words
+            inputs, words = setting.inputs | {choice.name: value}, _in_words(choice, value) + setting.words
             return Probe(words, lambda: inputs, Request(gradients=True), weight=weight, control=setting.results)
 
         shown = prober.until_one_works(f"another {choice.label}", (map(probe, values) for values in rounds))
