@@ -46,7 +46,8 @@ def normal(*shape):
 def patched(tmp_path, monkeypatch):
     def patched(make, *args, **changes):
         (tmp_path / "decoding.py").write_text(SOURCE.read_text())
-        function = make(runpy.run_path(str(tmp_path / "decoding.py")))
+        names = runpy.run_path(str(tmp_path / "decoding.py"))
+        function, args = make(names), tuple(each(names) if callable(each) else each for each in args)
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else "sm_90"
         definition, profile = ("decoding.py", code_of(function).co_firstlineno), Profile("f", "", 1, ())
         outline = Call(function, args, {}, Project(tmp_path)).outline
@@ -127,6 +128,25 @@ def test_a_cache_is_written_once_a_call_where_it_lies(patched, replays):
 
     torch.testing.assert_close(cache, theirs)
     assert len(replays) == 4
+
+
+def test_a_cache_object_is_traced_through_its_methods_for_any_layer(patched, replays, tmp_path):
+    rows = normal(2, 9, 32)
+    patched(lambda names: names["Cached"](0).to(DEVICE), normal(1, 32), lambda names: names["Cache"](normal(9, 32)))
+    names = vars(sys.modules["decoding"])
+    ours, theirs = (each["Cache"](*(shelf.clone() for shelf in rows)) for each in (names, ORIGINAL))
+    layer, twin = names["Cached"](1).to(DEVICE), ORIGINAL["Cached"](1).to(DEVICE)
+    twin.load_state_dict(layer.state_dict())
+
+    for count in (1, 1, 1, 2, 1):  # two tokens take the other branch, which must find the cache as it was
+        x = normal(count, 32)
+        torch.testing.assert_close(layer(x, ours), twin(x, theirs))
+    torch.testing.assert_close(*([vars(shelf) for shelf in cache.shelves] for cache in (ours, theirs)))
+    assert len(replays) == 2
+    assert "rows.index_copy_(" in (tmp_path / "_decoding_cached_fast.py").read_text()
+
+    ours.shelves[1].put = lambda _: torch.zeros(9, 32, device=DEVICE)
+    assert not layer(normal(1, 32), ours).any()
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,40 @@ def test_containers_settings_and_tables_are_traced_and_guarded(project, monkeypa
     assert not is_fused({}, pair)
 
 
+TABLES = """
+    class Tables:
+        def __init__(self):
+            self.rows = [torch.ones(8), torch.ones(8)]
+
+    class Pick(nn.Module):
+        def __init__(self, index=1):
+            super().__init__()
+            self.index, self.tables = index, Tables()
+
+        def forward(self, x):
+            {first}
+            return (x * self.tables.rows[self.index]).tanh() * gain
+"""
+
+
+@pytest.mark.parametrize(("first", "is_free"), [("gain = 2", True), ("gain = 2 if self.index else 3", False)])
+def test_an_index_is_free_only_while_it_does_nothing_but_pick(project, monkeypatch, first, is_free):
+    x = torch.randn(8, 8)
+    first_patch(project, structure_for(project, TABLES.format(first=first), lambda names: names["Pick"](), x))
+    pick = patched_names(project, monkeypatch, "_kernel_pick_fast", "_pick_mul_tanh")["Pick"]
+
+    assert [isinstance(pick(index)(x), str) for index in (1, 0)] == [True, is_free]
+
+
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [("self.tables.rows.append(x)", "it reads self.tables.rows.append"), ("self.tables.last = x", "it sets")],
+)
+def test_a_cache_that_grows_is_declined(project, first, cause):
+    with pytest.raises(ProposerError, match=cause):
+        structure_for(project, TABLES.format(first=first), lambda names: names["Pick"](), torch.randn(8, 8))
+
+
 def test_a_step_in_place_leaves_tensors_that_share_memory_to_the_original(project, monkeypatch):
     source = "def f(x, y):\n    with torch.no_grad():\n        x.mul_(0.5).add_(y)\n"
     x, y = nn.Parameter(torch.ones(8, 8)), torch.ones(8, 8)
@@ -232,7 +266,7 @@ def test_a_number_that_decides_the_kernel_or_needs_python_is_guarded(project):
     ("body", "cause"),
     [
         ("return x.sin() * 2 if x.sum() > 0 else x", "depends on the values"),
-        ("x += 1; return x[0].sin() * 2", "takes a view of an argument after"),
+        ("x += 1; return x.sin() * 2, x[0]", "takes a view of an argument after"),
         ("x[0] = 1; return x.sin() * 2 if len(x) > 1 else x", "after it has changed an argument"),
         ("x.unsqueeze_(0); return x.sin() * 2", "shape of a tensor in place"),
         ("return x.sin() * CACHE.get('gain', 2)", "reads the global variable CACHE"),

@@ -39,7 +39,7 @@ class Traced:
     conditions: list[str] = field(default_factory=list)
     # By the parameter that holds a module, then by a submodule's path: what the trace read of it.
     settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    # Of the arguments that the graph takes, a TensorOutline or `float`.
+    # Of the arguments and what plain objects among them hold: a TensorOutline, `float` or Defined.
     arguments: dict[str, Any] = field(default_factory=dict)
     # Constants and functions, by module and dotted path. The function's own module is "".
     globals: dict[tuple[str, str], Any] = field(default_factory=dict)

@@ -156,7 +156,7 @@ class Names:
         if node.target is operator.setitem:
             tensor, index, assigned = node.args
             return [f"{literal(tensor, self)}[{self._index(index)}] = {literal(assigned, self)}"]
-        if is_write(node):
+        if is_write(node) and not node.users:
             return [self.expression(node)]
         if is_written_out(node):
             return []

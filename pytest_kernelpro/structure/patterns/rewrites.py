@@ -27,6 +27,7 @@ from pytest_kernelpro.structure.graph import (
     replace,
     shape_of,
 )
+from pytest_kernelpro.structure.patterns.in_place import SPARSE_WRITES, write_in_place
 from pytest_kernelpro.structure.patterns.losses import plain_cross_entropy
 from pytest_kernelpro.structure.patterns.reshaping import as_product, move_before_view
 from pytest_kernelpro.structure.patterns.scatter import as_rows_put
@@ -139,6 +140,7 @@ _REWRITES: dict[str, Callable[[Node], None]] = {
     "cross_entropy": _cross_entropy,
     "topk": as_threshold,
     "setitem": as_rows_put,
+    **dict.fromkeys(SPARSE_WRITES, write_in_place),
     "einsum": as_product,
     **{f"adaptive_avg_pool{rank}d": _mean_of_planes for rank in (1, 2, 3)},
 }

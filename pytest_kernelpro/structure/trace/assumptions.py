@@ -5,7 +5,7 @@ Another instance of the same class may have another stride, so the patch checks 
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, De
 from pytest_kernelpro.structure.graph import is_literal as is_literal
 from pytest_kernelpro.structure.python_text import equality
 from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
-from pytest_kernelpro.structure.trace.watched import Watched
+from pytest_kernelpro.structure.trace.watched import FreeKey, Watched
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # Their methods only find a module's children and tensors.
@@ -54,26 +54,53 @@ class GraphBuilder(Protocol):
 
 
 class Assumptions:
-    """With `pins_floats`, a module's floats are constants of the graph and not its inputs."""
+    """With `pins_floats`, a module's floats are constants of the graph and not its inputs.
 
-    def __init__(self, tracer: GraphBuilder, function: Callable[..., Any], *, pins_floats: bool = False) -> None:
+    `free_keys` are modules' whole numbers, as Python, that are to be read anew in each call.
+    """
+
+    def __init__(
+        self,
+        tracer: GraphBuilder,
+        function: Callable[..., Any],
+        *,
+        pins_floats: bool = False,
+        free_keys: Collection[str] = (),
+    ) -> None:
+        self._free_keys = free_keys
+        self._whole_numbers: dict[str, int] = {}
+        self.keys: set[int] = set()
         self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
         self.global_names = GlobalNames(function)
         self._paths: dict[int, tuple[str, str]] = {}
         self._twins: dict[int, list[tuple[str, str]]] = {}
         self.conditions: list[str] = []
+        # By expression, the tensors and the code that plain objects hold.
+        self.held: dict[str, Any] = {}
         self.settings: dict[str, dict[str, dict[str, Any]]] = {}
         if function.__code__.co_freevars not in ((), ("__class__",)):
             raise Untraceable("it is a closure")
 
     def require(self, name: str, value: Any) -> None:
-        self._require(equality(name, value))
+        self.require_that(equality(name, value))
 
-    def _require(self, condition: str) -> None:
+    def require_that(self, condition: str) -> None:
         self.conditions += [condition] if condition not in self.conditions else []
 
     def watched(self, name: str, value: Any) -> Watched:
-        return Watched(name, value, self._require)
+        return Watched(name, value, self)
+
+    def held_tensor(self, name: str, tensor: torch.Tensor) -> Any:
+        self.held[name] = self._tracer.evaluate(lambda: summary(tensor))
+        return self._tracer.attribute(name, tensor)
+
+    def held_code(self, name: str, code: Any) -> None:
+        self.held[name] = Defined(origin(code, self._globals))
+        if inspect.isfunction(function := inspect.unwrap(code)):
+            self.global_names.methods.add(function.__code__)
+
+    def possible_keys(self) -> list[str]:
+        return [name for name, value in self._whole_numbers.items() if value in self.keys]
 
     def add_root(self, name: str, root: nn.Module) -> None:
         for path, module in root.named_modules(remove_duplicate=False):
@@ -130,6 +157,12 @@ class Assumptions:
         elif isinstance(value, torch.Tensor) or (isinstance(value, float) and not self._pins_floats):
             self._read_of(module)[name] = tracer.evaluate(lambda: summary(value))
             return tracer.attribute(self._expression(module, name), value)
+        elif type(value) is int:
+            self._read_of(module)[name], expression = value, self._expression(module, name)
+            if expression in self._free_keys:
+                self._read_of(module)[name] = int
+                return FreeKey(expression, value)
+            self._whole_numbers[expression] = value
         elif is_literal(value):
             self._read_of(module)[name] = value
         elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):

@@ -11,7 +11,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -256,17 +256,25 @@ class Tracer(TorchFunctionMode):
         elif self.evaluate(lambda: aliases.place_of(view.node) != aliases.place_of(value.node)):  # as after `+=`
             view.copy_(value)
 
-    def _write_back(self, given: Node) -> None:
+    def _write_back(self, given: Node, results: list[Symbol] | None = None) -> None:
+        """A view of the new value is not one of the argument. At the end, that matters only for the `results`."""
         tensor, is_tracked = self._changed.pop(given)
         value, tensor.node = Symbol(tensor.node, self), given
-        if self.evaluate(lambda: aliases.is_shared(value.node)):
+
+        def has_a_view() -> bool:
+            if results is None:
+                return aliases.is_shared(value.node)
+            return any(aliases.owner_of(each.node) is aliases.owner_of(value.node) for each in results)
+
+        if self.evaluate(has_a_view):
             raise Untraceable("it takes a view of an argument after it has changed it")
         with torch.set_grad_enabled(is_tracked):
             self._write("copy_", (tensor, value), {})
 
     def finish(self, result: Any) -> None:
+        results = [each for each in leaves(result, "").values() if isinstance(each, Symbol)]
         for given in list(self._changed):
-            self._write_back(given)
+            self._write_back(given, results)
         if result is None and not any(map(aliases.is_write, self.graph.nodes)):
             raise Untraceable("it returns nothing")
         self.graph.output(self.nodes_in(result)).meta["example"] = None
@@ -298,9 +306,19 @@ def trace(call: CallOutline) -> Traced:
 
 def _trace_either_way(call: CallOutline, *, trains: bool) -> Traced:
     try:
-        return _trace(call, trains=trains, pins_floats=False)
+        return _trace_with_free_keys(call, trains=trains, pins_floats=False)
     except Untraceable:  # not all that Python can do with a number can be done with a symbol
-        return _trace(call, trains=trains, pins_floats=True)
+        return _trace_with_free_keys(call, trains=trains, pins_floats=True)
+
+
+def _trace_with_free_keys(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
+    traced, possible = _trace(call, (), trains=trains, pins_floats=pins_floats)
+    free: list[str] = []
+    for key in possible:
+        with suppress(Untraceable):
+            traced, _ = _trace(call, (*free, key), trains=trains, pins_floats=pins_floats)
+            free.append(key)
+    return traced
 
 
 @contextmanager
@@ -318,7 +336,10 @@ def _python_on_symbols(names: dict[str, Any], *, trains: bool) -> Iterator[None]
         yield
 
 
-def _trace(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
+def _trace(
+    call: CallOutline, free_keys: tuple[str, ...], *, trains: bool, pins_floats: bool
+) -> tuple[Traced, list[str]]:
+    """With the modules' numbers that might be no more than keys."""
     function: Any = call.function
     function = function.forward if isinstance(function, torch.nn.Module) else function
     owner = (function.__self__,) if inspect.ismethod(function) else ()
@@ -328,7 +349,7 @@ def _trace(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
     given = inspect.signature(function).bind(*owner, *call.args, **call.kwargs)
     given.apply_defaults()
     tracer = Tracer(trains=trains)
-    assumptions = Assumptions(tracer, function, pins_floats=pins_floats)
+    assumptions = Assumptions(tracer, function, pins_floats=pins_floats, free_keys=free_keys)
     traced = Traced(tracer.graph, list(given.arguments), assumptions.conditions, assumptions.settings, trains=trains)
     traced.globals = assumptions.global_names.expected
     arguments = Arguments(traced, tracer.argument, assumptions, pins_whole_numbers=pins_floats)
@@ -344,6 +365,7 @@ def _trace(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
         _log.debug("tracing failed", exc_info=True)
         raise Untraceable(f"on symbols it raised {exception_line(error, 160)}") from None
     arguments.finish()
+    traced.arguments |= assumptions.held
     for node in tracer.graph.nodes:
         node.meta["tf32"] = call.tf32
-    return traced
+    return traced, assumptions.possible_keys()
