@@ -157,3 +157,14 @@ def test_the_moe_curve_comes_from_the_journal(tmp_path):
     tree = benchmark["searched_tree"](tmp_path)
     assert [(row["speedup"], row["best"]) for row in benchmark["curve"](tree)] == [(None, None), (1.2, 1.2), (0.5, 1.2)]
     assert benchmark["best_patch"](tmp_path, tree) == ("1", {"round": 2, "verified": False})
+
+
+def test_diagnoses_alone_are_compared_with_no_feedback_and_each_round_is_shown(ablate, tmp_path):
+    flags = ("--files", "--compare", "diagnoses", "--candidates", "2")
+    assert [run["feedback"] for run in ablate(*flags)[2]] == ["diagnoses", "none"]
+    for number, speedups in enumerate(({"diagnoses": "2", "none": "3"}, {"diagnoses": "4", "none": "1.5"})):
+        for feedback, speedup in speedups.items():
+            (tmp_path / f"prompts/{feedback}-{number}.reply.md").write_text(speedup)
+        output = ablate(*flags)[1]
+
+    assert "| 2.00, 4.00 | 3.00, 3.00 |" in output and "diagnoses-tree over none-tree | 1 | 1.33×" in output

@@ -115,13 +115,14 @@ def test_the_largest_task_that_fits_goes_first():
 
 
 def test_the_memory_that_a_task_needs_on_the_way_is_foreseen(project):
-    bodies = ("x.sum()", "x.flatten()[:1].repeat(1 << 28).sum()")
+    bodies = ("x.sum()", "x.flatten()[:1].repeat(1 << 28).sum()", "x[x > 0].sum()")
     for number, body in enumerate(bodies):
         project.write(f"suite/{number}.py", TASK.format(body=body))
 
-    lean, wide = (look_ahead(task).device_bytes for task in find_tasks([project.root / "suite"]))
+    lean, wide, reading_values = (look_ahead(task).device_bytes for task in find_tasks([project.root / "suite"]))
 
     assert 4 << 30 < wide - lean < 16 << 30
+    assert lean < reading_values < wide
 
 
 def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, monkeypatch):
@@ -186,3 +187,22 @@ def test_a_stored_row_of_format_1_opens():
     row = stored.load(rows.Row, ROOT / "fixtures/formats/bench-row-1.json")
 
     assert (row.found_by, round(row.speedup, 2), row.terms["device"]) == ("structure", 3.88, "NVIDIA H200")
+
+
+def test_an_agents_reply_becomes_a_finished_tasks_result(project, monkeypatch, capsys):
+    reference = "\ndef reference(x):\n    return 2 * x\n"
+    project.write("suite/1_slow.py", TASK.format(body="torch.stack([2 * row for row in x])") + reference)
+    monkeypatch.chdir(project.root)
+    monkeypatch.setattr(Suite, "_with_baselines", lambda self, folder, row: row)
+    command = ["bench", "suite", "--set", "proposers=fixes", "--set", "against_compile=false"]
+
+    assert main([*command, "--ask", "1"]) == pytest.ExitCode.USAGE_ERROR
+    assert "suite/1_slow has no result" in capsys.readouterr().err
+    assert (main(command), main([*command, "--ask", "1"])) == (0, 0)
+    prompt = Path(capsys.readouterr().out.split()[-1])
+    assert "# The reference" in prompt.read_text()
+    reply = f"FILE: task.py\n```python\n{TASK.format(body='2 * x')}{reference}```\n"
+    prompt.with_name(prompt.name.replace(".prompt.", ".reply.")).write_text(reply)
+    assert main([*command, "--tell"]) == 0
+
+    assert "| agent |" in project.read("reports/bench/bench.md")

@@ -21,6 +21,7 @@ CONTRASTS = {
         (AblationArm(), AblationArm("none")),
         (AblationArm("raw"), AblationArm("none")),
     ],
+    "diagnoses": [(AblationArm(), AblationArm("none"))],
     "search": [(AblationArm(), AblationArm(search="greedy"))],
 }
 

@@ -59,17 +59,22 @@ def _cell(trial: Trial) -> str:
     return f"{trial.score:.2f}× ({trial.working} of {len(trial.speedups)})" + (" so far" if trial.waiting else "")
 
 
+def _progress(trial: Trial) -> str:
+    return ", ".join(f"{trial.best(count + 1):.2f}" for count in range(len(trial.speedups)))
+
+
 def summary(trials: Sequence[Trial], pairs: Sequence[tuple[AblationArm, AblationArm]], heading: str) -> str:
     chosen, tasks = list(dict.fromkeys(t.arm for t in trials)), list(dict.fromkeys(t.task for t in trials))
     cells = {(trial.task, trial.arm): _cell(trial) for trial in trials}
     score = "best screened speed-up over the original, NOT verified"
     score = "verified speed-up over the original" if all(trial.verifies for trial in trials) else score
     rows = [row for pair in pairs for row in _contrasts(*pair, trials)]
+    columns = ["Task", *(arm.name for arm in chosen)]
     lines = [
         heading,
         f"A score is the {score}; 1.00× if there is none. In brackets: candidates that worked, of those used.",
         "",
-        *markdown_table(["Task", *(arm.name for arm in chosen)], [[t, *(cells[t, a] for a in chosen)] for t in tasks]),
+        *markdown_table(columns, [[t, *(cells[t, a] for a in chosen)] for t in tasks]),
         "",
         *markdown_table(_COLUMNS, rows),
         "",
@@ -79,6 +84,9 @@ def summary(trials: Sequence[Trial], pairs: Sequence[tuple[AblationArm, Ablation
         f"One run on {counted(len(tasks), 'task')} proves little. No p can be below 0.05 with fewer than six untied "
         "tasks, a large p does not show that two arms are equal, and nothing here speaks for other kernels or budgets.",
     ]
+    progress = {(trial.task, trial.arm): _progress(trial) for trial in trials}
+    lines += ["", "The best screened speed-up after each candidate:", ""]
+    lines += markdown_table(columns, [[task, *(progress[task, arm] for arm in chosen)] for task in tasks])
     raw = [trial for trial in trials if trial.arm.feedback == "raw" and not trial.failed]
     if blind := [trial.task for trial in raw if not trial.had_counters]:
         lines += ["", f"No counters were read for the raw feedback on: {', '.join(blind)}."]

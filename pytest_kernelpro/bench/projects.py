@@ -69,7 +69,8 @@ def read_report(folder: Path) -> tuple[TestResult, list[TestResult]]:
 def write_sources(project: Path, task: Task, device: str, precision: str | None, *, tf32: bool, train: bool) -> None:
     shapes = "".join(f"    {shape.as_json()!r},\n" for shape in task.shapes)
     text = (_ATREX if task.shapes else _KERNELBENCH).format(device=device, tf32=tf32, train=train, shapes=shapes)
-    marker = f"@pytest.mark.kernelpro(optimize=True, precision={precision!r})"
+    reference = ", reference=task.reference" if task.has_reference else ""
+    marker = f"@pytest.mark.kernelpro(optimize=True, precision={precision!r}{reference})"
     text += _TEST.format(decorators=marker, name="test_task", parameter="", argument="")
     if task.shapes[1:]:
         marker = f"@pytest.mark.kernelpro(precision={precision!r})\n"

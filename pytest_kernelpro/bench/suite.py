@@ -21,6 +21,7 @@ from pytest_kernelpro.bench.rows import Row
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
 from pytest_kernelpro.measure.roofline import device_name
+from pytest_kernelpro.prompt_files import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.storage import write_atomically
 
@@ -41,6 +42,9 @@ class Suite:
     say: Callable[[str], None] = print
     # Whether the backward pass is timed too.
     train: bool = False
+    # The prompts to write for each task, and whether to judge the replies to earlier ones.
+    ask: int = 0
+    tell: bool = False
 
     def __post_init__(self) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,11 +67,16 @@ class Suite:
         return [row for row in found if row.terms == self.terms]
 
     def run(self, tasks: Sequence[Task], jobs: int = 1) -> list[Row]:
-        """Those that are done already are not run again."""
+        """Those that are done already are not run again, except for a round with an agent."""
         if self.train and (operator := next((task for task in tasks if task.shapes), None)):
             raise ConfigError(f"--train is for tasks in KernelBench's format, and {operator.name} is in Atrex-Bench's")
         done = {(row.task, row.digest): row for row in self.stored() if not row.failed}
-        outlooks = {task: look_ahead(task, train=self.train) for task in tasks if (task.name, task.digest) not in done}
+        due = [task for task in tasks if (task.name, task.digest) not in done]
+        if self.ask or self.tell:
+            if due:
+                raise ConfigError(f"{due[0].name} has no result in {self.folder} yet; run it without --ask and --tell")
+            due = list(tasks)
+        outlooks = {task: look_ahead(task, train=self.train) for task in due}
         waiting = {task: outlook.device_bytes for task, outlook in outlooks.items()}
         if len(waiting) < len(tasks):
             self.say(f"{len(tasks) - len(waiting)} of {len(tasks)} tasks are done already")
@@ -76,10 +85,14 @@ class Suite:
         def run_one() -> None:
             with memory.holding_largest(waiting) as task:
                 outlook = outlooks[task]
+                if self.ask and not self.tell:
+                    self._only_ask(task)
+                    return
                 row, was_cramped = self._run(task, outlook)
             if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
                 self.say(f"{task.name} ran out of memory beside other tasks, and will run again alone")
-                shutil.rmtree(self.project_of(task))  # or its journal would hold that against the candidates
+                if not self.tell:  # its journal would hold that against the candidates
+                    shutil.rmtree(self.project_of(task))
                 with memory.holding(memory.total):
                     row, _ = self._run(task, outlook)
             done[task.name, task.digest] = row
@@ -97,10 +110,23 @@ class Suite:
         projects.write_sources(project, task, self.device, precision, tf32=self.tf32, train=self.train)
         return project
 
+    def _flags(self) -> list[str]:
+        return [f"--kernelpro-ask={self.ask}"] * bool(self.ask) + ["--kernelpro-tell"] * self.tell
+
+    def _only_ask(self, task: Task) -> None:
+        project = self.project_of(task)
+        if status := run_pytest(project, self._flags()):
+            self.say(f"{task.name}: pytest exited with {status}; see {project / LOG}")
+
+    def open_prompts(self, tasks: Sequence[Task]) -> list[Path]:
+        folders = (self.project_of(task) / REPORT / PROMPT_FOLDER for task in tasks)
+        prompts = (path for folder in folders for path in sorted(folder.glob(f"*{PROMPT_SUFFIX}")))
+        return [path for path in prompts if not Path(str(path).removesuffix(PROMPT_SUFFIX) + REPLY_SUFFIX).exists()]
+
     def _run(self, task: Task, outlook: Outlook) -> tuple[Row, bool]:
         """With whether it ran out of memory anywhere."""
         project, row = self.write_project(task, outlook), Row(task.name, task.digest, self.terms)
-        status = run_pytest(project)
+        status = run_pytest(project, self._flags())
         try:
             result, results = projects.read_report(project / REPORT)
             row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)

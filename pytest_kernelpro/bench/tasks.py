@@ -8,6 +8,7 @@ import runpy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,11 @@ class Task:
         if self.shapes:
             text += self.path.with_name(atrex.INPUT).read_bytes() + repr(self.shapes).encode()
         return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+    @property
+    def has_reference(self) -> bool:
+        """A function in plain PyTorch beside a model that launches kernels of its own."""
+        return not self.shapes and not _missing_names(self.path, ["reference"])
 
 
 @dataclass(frozen=True)
@@ -135,12 +141,15 @@ def build(
     return model.to(device), [placed(each) if isinstance(each, torch.Tensor) else each for each in inputs]
 
 
-def _on_the_meta_device(task: Task) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+def _on_the_meta_device(task: Task) -> tuple[Callable[[], Any], Any]:
+    """The call, and all that it is given."""
     names = runpy.run_path(str(task.path))
+    model: Any
     if not task.shapes:
-        return *build(names, "meta", tf32=True), {}
+        model, inputs = build(names, "meta", tf32=True)
+        return partial(names["reference"] if task.has_reference else model, *inputs), (inputs, [*model.parameters()])
     model, keywords = atrex.build(names, runpy.run_path(str(task.path.with_name(atrex.INPUT))), task.shapes[0], "meta")
-    return model, [], keywords
+    return partial(model, **keywords), (keywords, [*model.parameters()])
 
 
 def _bytes_in(values: Any) -> int:
@@ -149,8 +158,8 @@ def _bytes_in(values: Any) -> int:
 
 
 def look_ahead(task: Task, *, train: bool = False) -> Outlook:
-    """A task that does not run on the meta device is given the whole GPU."""
-    made = [0]
+    """A task whose inputs cannot be made on the meta device is given the whole GPU."""
+    made, given = [0], None
 
     def weigh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
@@ -159,13 +168,16 @@ def look_ahead(task: Task, *, train: bool = False) -> Outlook:
 
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            model, inputs, keywords = _on_the_meta_device(task)
+            call, tensors = _on_the_meta_device(task)
+            given = _bytes_in(tensors)
             with torch_adapter.operator_mode(weigh):
-                result, work = count_work(lambda: model(*inputs, **keywords))
+                result, work = count_work(call)
     except Exception:  # the real run reports what is wrong with it
         _log.debug("sizing a task failed", exc_info=True)
-        return Outlook(float("inf"), has_products=False)
-    given = _bytes_in((inputs, keywords, list(model.parameters())))  # type: ignore[attr-defined]
+        if given is None:
+            return Outlook(float("inf"), has_products=False)
+        # It reads values. What it makes is taken to be as large as its inputs.
+        return Outlook(_CONTEXT_BYTES + (2 * _COPIES + _COPIES_ON_THE_WAY) * given * (1 + train), has_products=False)
     on_the_way = _COPIES_ON_THE_WAY * max(made) if given <= LARGE_INPUT_BYTES else max(made)
     needed = _COPIES * (given + _bytes_in(result)) + on_the_way
     if train:  # each tensor has a gradient, and what is computed on the way may be kept for it

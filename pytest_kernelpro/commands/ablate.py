@@ -28,7 +28,7 @@ def _shared_settings(arguments: argparse.Namespace) -> tuple[dict[str, Any], lis
     given = settings.with_flags(settings.Settings(), chosen)
     has_reader = arguments.files or given.uses_claude or given.uses_command
     factors = list(dict.fromkeys(arguments.compare or (["feedback", "search"] if has_reader else ["search"])))
-    if "feedback" in factors and not has_reader:
+    if factors != ["search"] and not has_reader:
         raise ConfigError(
             "the built-in proposers read no feedback. Use --files; or --set proposers=claude, with a key; "
             "or --set proposers=command --set command=PROGRAM"
@@ -48,6 +48,7 @@ def _ablate(arguments: argparse.Namespace) -> int:
     from pytest_kernelpro.wording import counted
 
     tasks, pairs = find_tasks(arguments.paths), [pair for factor in factors for pair in CONTRASTS[factor]]
+    pairs = list(dict.fromkeys(pairs))
     suite = Suite(arguments.out.resolve(), chosen, arguments.tf32, say=lambda line: print(line, flush=True))
     ablation = Ablation(suite, arguments.candidates, arguments.verify, arguments.per_round if arguments.files else 0)
     proposers = settings.with_flags(settings.Settings(), chosen).proposers
@@ -69,7 +70,8 @@ def add_to(commands: Commands) -> None:
     ablate = commands.add_parser("ablate", help="compare kinds of feedback and of search; exits with 1 if a run failed")
     add_suite_arguments(ablate, "reports/ablation")
     add = ablate.add_argument
-    add("--compare", action="append", choices=("feedback", "search"), help="default: search; with a model, both")
+    factors = ("feedback", "diagnoses", "search")
+    add("--compare", action="append", choices=factors, help="default: search; with a model, feedback too")
     add("--candidates", type=positive, default=12, metavar="N", help="for each arm on each task (default: 12)")
     add("--verify", action="store_true", help="score by the verified speed-up, not the best screened one")
     add("--files", action="store_true", help="no key: each run judges the replies and writes the next prompts")

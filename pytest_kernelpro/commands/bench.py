@@ -1,6 +1,7 @@
 """`kernelpro bench`: the search on a suite of tasks, beside PyTorch's own versions."""
 
 import argparse
+import functools
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     from pytest_kernelpro.storage import write_atomically
 
     tasks = find_tasks(arguments.paths, all_shapes=arguments.all_shapes)
-    suite = Suite(
-        arguments.out.resolve(), chosen, arguments.tf32, lambda line: print(line, flush=True), arguments.train
-    )
+    say = functools.partial(print, flush=True)
+    suite = Suite(arguments.out.resolve(), chosen, arguments.tf32, say, arguments.train, arguments.ask, arguments.tell)
     try:
         rows = suite.run(tasks, arguments.jobs)
         summary = table.summary(suite.stored())
@@ -59,6 +59,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ConfigError(f"{error.filename or arguments.out}: {error.strerror}") from None
     print(f"\n{summary}")
+    if arguments.ask:
+        print("Answer each NAME.prompt.md in NAME.reply.md beside it, and run this with --tell:", end="")
+        print("", *suite.open_prompts(tasks), sep="\n  ")
     return int(any(row.failed for row in rows))
 
 
@@ -68,4 +71,6 @@ def add_to(commands: Commands) -> None:
     bench.add_argument("--budget", type=float, default=90.0, metavar="SECONDS", help="of search a task (default: 90)")
     bench.add_argument("--train", action="store_true", help="time the forward and backward passes together")
     bench.add_argument("--all-shapes", action="store_true", help="of an operator; default: largest, median, smallest")
+    bench.add_argument("--ask", type=positive, default=0, metavar="N", help="write N prompts for each finished task")
+    bench.add_argument("--tell", action="store_true", help="judge the replies, and verify the best kernel so far")
     bench.set_defaults(run=_bench)
