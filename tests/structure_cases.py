@@ -58,6 +58,11 @@ def causal(n):
     return [*torch.randn(3, 1, 130 + n, 8), torch.ones(130 + n, 130 + n, dtype=torch.bool).triu(1)]
 
 
+def tied(x):
+    """A CPU's top-k breaks ties in an order of its own."""
+    return (3 * x).round() if DEVICE == "cuda" else x[:4]
+
+
 def cached(n):
     return [*normal((0, 2, 6), (12, 2, 6))(n), torch.randperm(12)[:n].index_fill(0, torch.tensor(1), -1).int()]
 
@@ -123,10 +128,15 @@ CASES = {
         lambda n: [torch.randn(2, 2, 300 + n)],
     ),
     "routing": (lambda: layers.routing, normal((0, 20))),
+    "routing-with-ties": (lambda: layers.largest_eight, lambda n: [tied(torch.randn(20 * n, 200))]),
     "threshold-by-top-k": (lambda: layers.keep_the_largest, lambda n: [(torch.randn(2, n, 100) * 8).round()]),
     "depthwise-behind-a-state": (
         lambda: layers.causal_convolution,
         lambda n: normal((1, 2, 0), (1, 2, 3), (2, 4), (2,))(2 if n == 3 else 2100),
+    ),
+    "causal-depthwise-of-odd-lengths": (
+        lambda: layers.gated_causal_convolution,
+        lambda n: normal((2, 4, 0), (4, 1, 4), (2, 4, 0))(19 if n == 3 else 267),
     ),
     "convolution-behind-padding": (lambda: layers.padded_convolution, normal((1, 4, 0, 6), (16, 2, 2, 3))),
     "masked-scatter": (lambda: layers.store_in_cache, cached),

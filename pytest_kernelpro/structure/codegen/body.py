@@ -1,7 +1,7 @@
 """Writing the fused part of a kernel: loads, operators, statistics of rows, and stores."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -143,3 +143,22 @@ class StreamingBody(Body):
         if any(map(is_write, self.region.members)):  # no thread may store to what another has yet to load
             self.write("tl.debug_barrier()")
         super().compute_and_store()
+
+
+class FlatBody(Body):
+    """Inside `flattened`, contiguous tensors are addressed by one index, so that the compiler sees its alignment."""
+
+    _flat: Mapping[str, tuple[str, str]] = {}
+
+    @contextmanager
+    def flattened(self, **by_axis: tuple[str, str]) -> Iterator[None]:
+        """The index and the mask for any tensor that has such an axis."""
+        self._flat = by_axis
+        with self.scope():
+            yield
+        self._flat = {}
+
+    def _address(self, node: Node, frame: Frame) -> tuple[str, str]:
+        for index, mask in (self._flat[axis.name] for axis in self.axes_of(node, frame) if axis.name in self._flat):
+            return f"{self.tensors[node, frame]}_ptr + {index}", f", {mask}"
+        return super()._address(node, frame)

@@ -1,17 +1,19 @@
 """Kernels over (samples, channels, pixels): convolutions as matrix products, and windows on single channels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from pytest_kernelpro.structure.codegen.body import Body
+from pytest_kernelpro.structure.aliases import is_write
+from pytest_kernelpro.structure.codegen.body import Body, FlatBody
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import launch_parts
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import example, is_constant, may_use_tensor_cores, shape_of
+from pytest_kernelpro.structure.graph import example, is_constant, is_tensor, may_use_tensor_cores, shape_of
 from pytest_kernelpro.structure.patterns.sliding import Sliding, padding_of, sliding_of
 from pytest_kernelpro.structure.python_text import Names, literal
 
@@ -20,6 +22,8 @@ FLOPS_PER_BYTE = 100
 _MOST_REDUCED_CHANNELS = 256
 _LEAST_CHANNELS = 8
 _MOST_WINDOW_TAPS = 512
+# Of pixels that one load reads, and the shortest sequence that is worth reading so.
+_RUN, _LEAST_FOR_RUNS = 8, 256
 _LETTERS = [
     f"{stem}{letter}"
     for letter in "zyx"
@@ -50,6 +54,8 @@ class _SlidingKernel(Fused):
             "walked",
             "start",
             "earlier",
+            "before",
+            "is_run",
         ),
     )
 
@@ -206,7 +212,24 @@ class ChannelWindow(_SlidingKernel):
         narrow = [(1024, 8, False), (512, 4, False), (256, 2, False)]
         narrow += [(2048, 16, False)] if len(self.sliding.directions) == 1 else []
         ordered = (*wide, *(narrow if along.stride == 1 and self.sliding.taps <= 16 else narrow[::-1]))
-        return [{"block": block, "per_thread": per_thread, "wide": is_wide} for block, per_thread, is_wide in ordered]
+        runs = [(2048, 16), (1024, 8), (4096, 32)] if self._may_take_runs() else []
+        return [
+            *({"block": block, "per_thread": per_thread, "runs": True} for block, per_thread in runs),
+            *({"block": block, "per_thread": per_thread, "wide": is_wide} for block, per_thread, is_wide in ordered),
+        ]
+
+    def _along_pixels(self, tensors: Iterable[tuple[Node, Frame]]) -> list[Node]:
+        pixels = {*self.whole[2:], *self._source_frame[2:]}
+        return [node for node, frame in tensors if is_tensor(node) and pixels & set(self.spanned(node, frame))]
+
+    def _may_take_runs(self) -> bool:
+        """A short causal convolution, whose tensors along the sequence all lie in memory alike."""
+        (along, *others), shape = self.sliding.directions, shape_of(self.anchor)
+        is_causal = along.stride == 1 and along.padding == -along.output_padding == along.reach - 1 <= _RUN
+        tensors = self._along_pixels((*self.loaded(), *((node, self.frames[node]) for node in self.stored)))
+        lie_alike = all(shape_of(node) == shape and example(node).is_contiguous() for node in tensors)
+        is_long = self.sliding.kind == "conv" and not others and shape[-1] >= _LEAST_FOR_RUNS
+        return is_long and is_causal and lie_alike and not any(map(is_write, self.members))
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
         common = self.common(name, names)
@@ -216,20 +239,27 @@ class ChannelWindow(_SlidingKernel):
             Axis("pixel", self.whole[2:], "pixel", "is_pixel"),
             Axis("source", self._source_frame[2:], "source", "inside"),
         ]
-        body = Body(self, axes, names)
-        with body.scope():
-            tapped = body.value(self.sliding.source, self._source_frame)
-        prologue = body.take_lines()
+        body = FlatBody(self, axes, names)
         body.given(self.anchor, "total")
-        body.compute_and_store()
+
+        def written(scope: Callable[[], AbstractContextManager[None]], prefix: str = "") -> dict[str, Any]:
+            with scope():
+                tapped = body.value(self.sliding.source, self._source_frame)
+            prologue = body.take_lines()
+            with scope():
+                body.compute_and_store()
+            return {f"{prefix}tapped": tapped, f"{prefix}prologue": prologue, f"{prefix}body": body.take_lines()}
+
+        parts = written(body.scope)
+        if config.get("runs"):
+            parts |= written(lambda: body.flattened(source=("walked", "is_run"), pixel=("corner", "is_run")), "flat_")
+            parts["contiguous"] = [f"{names.of(node)}.is_contiguous()" for node in self._along_pixels(self.loaded())]
         return render(
-            "window",
+            "causal_runs" if config.get("runs") else "window",
             **common,
             **self._parts(names, body),
             **config,
-            prologue=prologue,
-            tapped=tapped,
-            body=body.take_lines(),
+            **parts,
             x=names.of(self._whole_inputs()[0]),
             kind=self.sliding.kind,
             groups=literal(self.sliding.given_groups or self.sliding.groups, names),

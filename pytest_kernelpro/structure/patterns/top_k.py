@@ -13,6 +13,8 @@ from pytest_kernelpro.structure.python_text import Names
 
 # The kernel counts in 15 bits.
 _WIDEST = 16384
+# Up to so many are sorted in the kernel. For more, PyTorch uses another algorithm.
+_SLOTS = 32
 _VALUES, _INDICES = ((operator.getitem, 0), (getattr, "values")), ((operator.getitem, 1), (getattr, "indices"))
 
 
@@ -87,5 +89,6 @@ class TopK(Region):
             k=self._k,
             groups=power_of_two(self._k),
             widest=_WIDEST,
+            slots=_SLOTS,
             is_sorted=self._is_sorted,
         )
