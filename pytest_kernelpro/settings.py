@@ -134,6 +134,7 @@ class Settings:
     stop_early: Annotated[bool, _anywhere(read.flag)] = True
     against_compile: Annotated[bool | None, _anywhere(read.flag)] = None
     compile_every_call: Annotated[bool, _anywhere(read.flag)] = False
+    offer_compile: Annotated[bool, _anywhere(read.flag)] = True
     assume: Annotated[tuple[str, ...], _anywhere(read.some_of("assumption", *ASSUMPTIONS))] = ()
     debug: Annotated[
         str | None,

@@ -1,5 +1,6 @@
 """ncu's real pages, whole and damaged; and stand-in programs for each way in which ncu can fail."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -14,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_kernelpro import tools
+from pytest_kernelpro import device_lock, tools
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.check import counting, doctor
 from pytest_kernelpro.check.kernel_call import NOT_YET_READ
@@ -270,6 +271,24 @@ def test_the_child_runs_only_the_wanted_tests_in_the_given_tree(stand_in, projec
 
     assert answers == ["run again under ncu, the test failed: ValueError: PATCHED tree"]
     assert not {path.name for path in tree.iterdir()} & {"ran", "reports", ".pytest_cache", "__pycache__"}
+
+
+def test_the_device_is_locked_only_once_the_child_has_made_its_imports(stand_in, project, monkeypatch, tmp_path):
+    stand_in(f'{VERSION}while [ "$1" != --export ]; do shift; done; shift 2; exec "$@"')
+    project.write("test_kernel.py", "def test_wanted():\n    open('ran', 'w')\n")
+    seen = []
+
+    @contextlib.contextmanager
+    def exclusive(_):
+        seen.append((len(list(tmp_path.glob("kernelpro-*/imported"))), (project.root / "ran").exists()))
+        yield
+        seen.append((project.root / "ran").exists())
+
+    monkeypatch.setattr(device_lock, "exclusive", exclusive)
+    wanted = [WantedCall("test_kernel.py::test_wanted", {"call": 1})]
+    count_calls(wanted, project.root, 120, scratch=tmp_path, device=torch.device("cpu"))
+
+    assert seen == [(1, False), True]
 
 
 def test_the_doctor_says_how_to_get_counters(stand_in):

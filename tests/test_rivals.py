@@ -72,6 +72,18 @@ def test_torch_compile_is_raced_past_the_limits_and_offered_in_place_of_a_patch_
     assert "left to PyTorch: " in outcome.output and "Left to PyTorch" in project.read("reports/kernelpro/index.html")
 
 
+def test_without_offer_compile_a_note_stands_for_its_patch(project):
+    project.write("kernel.py", KERNEL.format(seconds=0.004)).write("conftest.py", CONFTEST)
+    outcome = (
+        project.write("test_kernel.py", TEST)
+        .configure("against_compile = true\noffer_compile = false")
+        .run("--kernelpro")
+    )
+
+    assert outcome.test["candidates"][0]["outcome"] == "faster" and not project.patches, outcome.output
+    assert "note: torch.compile runs at" in outcome.output
+
+
 def raced(**times_us):
     names = {"compiled": COMPILE, "cudnn": CUDNN, "both": COMPILE_AND_CUDNN}
     return Times(True, {names.get(name, name): {"device": samples} for name, samples in times_us.items()})

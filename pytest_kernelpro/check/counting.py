@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_kernelpro import device_lock
 from pytest_kernelpro.check.diagnosis import MOST_LAUNCHES, diagnosed, launches_to_count
 from pytest_kernelpro.check.environment import Environment
 from pytest_kernelpro.check.gating import Check
@@ -103,7 +102,7 @@ class Counting:
             f"reading the counters of {', '.join(dict.fromkeys(call.profile.name for call in batch))}"[:200]
         )
         torch.cuda.empty_cache()
-        with ThreadPoolExecutor(4) as pool, device_lock.exclusive(batch[0].device):
+        with ThreadPoolExecutor(4) as pool:
             listings = {build: pool.submit(_listing, *build[:2]) for build in builds}
             answers = count_calls(
                 [call.wanted for call in batch],
@@ -112,6 +111,7 @@ class Counting:
                 ini_file=environment.ini_file,
                 cwd=environment.cwd,
                 columns=columns_for(environment.rules.metrics_used),
+                device=batch[0].device,
             )
         for call, answer in zip(batch, answers, strict=True):
             own = {

@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.check.diagnosis import launches_to_count
 from pytest_kernelpro.diagnose.rulebook import Rulebook
@@ -23,7 +25,9 @@ from pytest_kernelpro.worker.tree import copy_project, write_into
 Version = tuple[Mapping[str, str], Observation]
 
 
-def count_versions(job: Job, rules: Rulebook, versions: Sequence[Version], timeout_s: float) -> list[Observation | str]:
+def count_versions(
+    job: Job, rules: Rulebook, versions: Sequence[Version], timeout_s: float, device: torch.device
+) -> list[Observation | str]:
     """Each with its counters, or why it has none. Raises NotChecked if ncu gave nothing at all."""
     with tempfile.TemporaryDirectory(prefix="counted-", dir=job.scratch) as name:
         folder, cache = Path(name), job.cache_folder("candidates")
@@ -46,6 +50,7 @@ def count_versions(job: Job, rules: Rulebook, versions: Sequence[Version], timeo
             env=sandbox.environment(folder, cache, [job.cache_folder("original")]),
             prefix=sandbox.prefix(job.isolation, [folder, cache]),
             columns=columns_for(rules.metrics_used),
+            device=device,
         )
         return [
             answer if isinstance(answer, str) else _with_counters(version, answer, Project(tree))

@@ -25,7 +25,7 @@ from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.neighbours import Neighbours
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, PatchedTests
 from pytest_kernelpro.optimise.rivals import Rivals, check_lead, compared, is_decided, warnings_about
-from pytest_kernelpro.optimise.screening import in_words
+from pytest_kernelpro.optimise.screening import CALLS_TO_REPLAY, in_words
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.report.claims import energy_in_words
 from pytest_kernelpro.search.tree import Node
@@ -39,8 +39,6 @@ from pytest_kernelpro.worker.client import Worker
 
 TIMED_CALLS, TIMED_SECONDS = 200, 20.0
 _MOST_NOISE_MARGIN = 1.0
-# A graph is captured at the third call with the same addresses, and a worker takes turns among three.
-_CALLS_TO_REPLAY = 9
 # On smaller inputs, more threads cost the workers more than they save the judge.
 _ONE_THREAD_BYTES = 16 << 20
 # A batch of calls in a loop lasts a tenth of a step of NVML's counter.
@@ -168,10 +166,13 @@ class Finalist:
             _ = self._sanitizers_word
 
     def _verify(self, node: Node) -> Win:
-        harness = self._harness
+        harness, time_us = self._harness, 0.0
+        if self._to_beat:  # a rival ends many a finalist, in a fraction of the time that the checks take
+            self._call_first()
+            time_us = self._time_once()
         with self._with_the_rest_meanwhile():
             checked, ((peak, kept), (original_peak, original_kept)) = self._checked()
-        time_us = self._time_once()
+        time_us = time_us or self._time_once()
         left_to_pytorch = costs.left_to_pytorch(harness, self._checked_worker, time_us, self.notes)
         unshown = check_builds(harness, self._files)
         harness.release(self._checked_worker)
@@ -233,15 +234,20 @@ class Finalist:
             left_to_pytorch=left_to_pytorch,
         )
 
+    def _call_first(self) -> None:
+        harness, candidate = self._harness, self._checked_worker
+        harness.set_up()
+        self._first_call_s = self._first_call_s or costs.first_call_seconds(harness, candidate)
+
     def _checked(self) -> tuple[Checked, list[tuple[int, int | None]]]:
         """With what it and the original take of memory."""
         harness, candidate = self._harness, self._checked_worker
         harness.set_up()
         if self._compiles:
-            self._first_call_s = costs.first_call_seconds(harness, candidate)
+            self._call_first()
         checked = harness.judge.verify(candidate, scalars=False)
         if harness.clock == "wall":
-            harness.judge.compare_in_a_loop(candidate, _CALLS_TO_REPLAY)
+            harness.judge.compare_in_a_loop(candidate, CALLS_TO_REPLAY)
         memory = [costs.memory(harness, worker) for worker in (candidate, harness.original)]
         # A bare launch's sizes, types and strides are set by code that is not run here.
         if not harness.record.is_launch:

@@ -93,9 +93,8 @@ class NodeDiagnoses:
             return []
         harness, names = self._harness, ", ".join(f"#{node.id}" for node in versions)
         harness.watch.environment.say(f"{harness.record.name}: reading the counters of {names}")
-        with device_lock.exclusive(harness.record.device):
-            seconds = min(_START_S + len(versions) * harness.job.timeout_s, max(deadline - device_lock.clock(), 0))
-            return count_versions(harness.job, self._rules, list(versions.values()), seconds)
+        seconds = min(_START_S + len(versions) * harness.job.timeout_s, max(deadline - device_lock.clock(), 0))
+        return count_versions(harness.job, self._rules, list(versions.values()), seconds, harness.record.device)
 
     def _take(self, node: Node, answer: Observation | str) -> None:
         if isinstance(answer, str):

@@ -30,7 +30,7 @@ from pytest_kernelpro.optimise.rivals import Outdone, Rivals
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import patched_files, rejection
 from pytest_kernelpro.optimise.yardsticks import time_yardsticks
-from pytest_kernelpro.proposers.fusion import MAX_OPERATORS
+from pytest_kernelpro.proposers.fusion import MAX_OPERATORS, is_plain_compile
 from pytest_kernelpro.proposers.graphs import in_order, is_replayed
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.report.files import slug
@@ -236,7 +236,7 @@ class Optimiser:
     def _race_rivals(self, harness: Harness) -> None:
         """Those that no patch stands for, so that the user still hears of a faster one."""
         rivals = self._rivals_on(harness)
-        if rivals.names[1:] or not self._problem.function:
+        if rivals.names[1:] or not (self._problem.function and self._settings.offer_compile):
             try:
                 self._rivals_alone = rivals.against_the_original()
             except KernelProError as error:
@@ -247,8 +247,11 @@ class Optimiser:
             return
         if self._energy_choice:
             self._energy_choice.remember_in(journal)
-        earlier = self._win
-        for node, may_tie in self._in_turn(self._grower.plain_compile() if self._times_compiler else None):
+        earlier, offers_compile = self._win, self._settings.offer_compile
+        simple = self._grower.plain_compile() if self._times_compiler and offers_compile else None
+        for node, may_tie in self._in_turn(simple):
+            if is_plain_compile(node.proposal) and not offers_compile:
+                continue
             if earlier and earlier.candidate == node.id:
                 return
             self._verify_or_narrow(harness, journal, node, may_tie=may_tie)

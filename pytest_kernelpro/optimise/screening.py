@@ -33,6 +33,8 @@ from pytest_kernelpro.worker.client import Worker
 
 _ROUNDS, _SECONDS = 16, 0.5
 _LARGE_GAIN = 1.2
+# A graph is captured at the third call with the same addresses, and a worker takes turns among three.
+CALLS_TO_REPLAY = 9
 _FULL_BELOW_BYTES = 256 << 20
 
 
@@ -173,6 +175,8 @@ class Screener:
                 twin.evaluation, outcome="not-faster", reason=f"it compiles to the same code as #{twin.id}"
             )
         arms = {"original": harness.arm(harness.original), "candidate": harness.arm(worker)}
+        for _ in range(CALLS_TO_REPLAY if harness.clock == "wall" else 0):
+            worker.run(harness.hidden.base, arms["candidate"].request)
         comparison, is_faster = likely_gain(
             lambda: races.alone(harness, arms, _ROUNDS, _SECONDS), harness.settings.min_gain
         )

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
+from pytest_kernelpro.worker.recount import GO, IMPORTED, POLL_S
 from pytest_kernelpro.worker.tree import Redirect, forget_modules_of
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -110,6 +112,9 @@ def main(scratch: Path) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     job = json.loads((scratch / "job.json").read_bytes())
     when_imported("triton", triton_adapter.install)
+    (scratch / IMPORTED).mkdir()
+    while not (scratch / GO).exists():
+        time.sleep(POLL_S)
     failures = {}
     for version, run in job["runs"].items():
         tests = _Tests(Path(run["tree"]), run["wanted"])

@@ -1,19 +1,28 @@
 """Counters for calls that tests make, in this tree or another: one pytest under ncu for all of them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.measure import ncu
 from pytest_kernelpro.measure.ncu_output import INSTRUCTION_COLUMNS, CountedLaunch, parse
+
+# Signs in the job's folder. Imports take half of ncu's time, in which others may use the device.
+IMPORTED, GO = "imported", "go"
+POLL_S, _IMPORTS_S = 0.02, 30.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,18 @@ class WantedCall:
         return f"kernelpro-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
+@contextlib.contextmanager
+def _turn(
+    folder: Path, device: torch.device | None, timeout_s: float, is_running: Callable[[], bool]
+) -> Iterator[None]:
+    deadline = time.monotonic() + min(timeout_s, _IMPORTS_S)
+    while device and is_running() and not (folder / IMPORTED).exists() and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    with device_lock.exclusive(device) if device else contextlib.nullcontext():
+        (folder / GO).mkdir(exist_ok=True)
+        yield
+
+
 def count_calls(
     calls: Sequence[WantedCall],
     root: Path,
@@ -45,11 +66,13 @@ def count_calls(
     env: Mapping[str, str] | None = None,
     prefix: Sequence[str] = (),
     columns: Collection[str] = tuple(INSTRUCTION_COLUMNS),
+    device: torch.device | None = None,
 ) -> list[list[CountedLaunch] | str]:
     """For each call its launches, or why there are none. Raises NotChecked if ncu gave nothing at all.
 
     `tree` is a copy of the project at `root` to run instead, such as a worker's. A call with a version runs in that
     copy among `versions`. `env` and `prefix` are a sandbox's, which must be able to write under `scratch`.
+    With a `device`, that is locked from when the program has made its imports until it ends.
     """
     ncu.check_installed()
     tree, cwd = tree or root, cwd or root
@@ -61,7 +84,7 @@ def count_calls(
     job = {"root": root, "ini_file": ini_file, "path": path, "runs": runs}
     environment = {name: value for name, value in (env or os.environ).items() if not name.startswith("PYTEST_XDIST")}
     symbols = {symbol for call in calls for symbol in call.symbols} if all(call.symbols for call in calls) else ()
-    with tempfile.TemporaryDirectory(prefix="kernelpro-", dir=scratch) as name:
+    with tempfile.TemporaryDirectory(prefix="kernelpro-", dir=scratch) as name, device_lock.idle():
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job, default=str))
         pages = ncu.profile(
@@ -73,6 +96,7 @@ def count_calls(
             cwd=cwd if tree == root else tree,
             env=environment | {WORKER_VARIABLE: "1"},
             prefix=prefix,
+            turn=functools.partial(_turn, folder, device, timeout_s),
         )
         failures: dict[str, dict[str, str]] = {}
         with contextlib.suppress(OSError, ValueError):
