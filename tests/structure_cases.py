@@ -130,9 +130,13 @@ CASES = {
     "routing": (lambda: layers.routing, normal((0, 20))),
     "routing-with-ties": (lambda: layers.largest_eight, lambda n: [tied(torch.randn(20 * n, 200))]),
     "threshold-by-top-k": (lambda: layers.keep_the_largest, lambda n: [(torch.randn(2, n, 100) * 8).round()]),
+    "threshold-in-longer-rows-than-were-traced": (
+        lambda: layers.keep_the_largest,
+        lambda n: [(torch.randn(2, 33_000 if n == 3 else 100) * 8).round()],
+    ),
     "depthwise-behind-a-state": (
         lambda: layers.causal_convolution,
-        lambda n: normal((1, 2, 0), (1, 2, 3), (2, 4), (2,))(2 if n == 3 else 2100),
+        lambda n: normal((1, 0, 2 if n == 3 else 2100), (1, 0, 3), (0, 4), (0,))(3 if n == 3 else 2),
     ),
     "causal-depthwise-of-odd-lengths": (
         lambda: layers.gated_causal_convolution,

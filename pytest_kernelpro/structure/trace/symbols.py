@@ -2,8 +2,9 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -23,7 +24,13 @@ class Recording(Protocol):
 
     def assign(self, tensor: "Symbol", index: Any, value: Any) -> None: ...
 
-    def expect(self, node: Node, value: Any) -> None: ...
+    def expect(self, node: Node, value: Any, asked_at: Any = None) -> None: ...
+
+
+def place_of_call() -> tuple[FrameType, int]:
+    """The instruction that has led, through native code alone, to the function that calls this one."""
+    frame = sys._getframe(2)
+    return frame, frame.f_lasti
 
 
 class Symbol:
@@ -73,7 +80,7 @@ class Symbol:
         return bool(self._settled())
 
     def __index__(self) -> int:
-        return operator.index(self._settled())
+        return operator.index(self._settled(place_of_call()))
 
     def __float__(self) -> float:
         return float(self._settled())
@@ -81,11 +88,11 @@ class Symbol:
     def __int__(self) -> int:
         return int(self._settled())
 
-    def _settled(self) -> Any:
+    def _settled(self, asked_at: Any = None) -> Any:
         value = example(self.node)
         if not is_literal(value):
             raise Untraceable("its Python code depends on the values in a tensor")
-        self.tracer.expect(self.node, value)
+        self.tracer.expect(self.node, value, asked_at)
         return value
 
     __hash__ = object.__hash__

@@ -39,7 +39,7 @@ from pytest_kernelpro.structure.python_text import INFIX
 from pytest_kernelpro.structure.trace.arguments import Arguments
 from pytest_kernelpro.structure.trace.assumptions import Assumptions
 from pytest_kernelpro.structure.trace.symbols import Symbol as Symbol
-from pytest_kernelpro.structure.trace.symbols import decided, math_on_symbols, pinned, symbol_for
+from pytest_kernelpro.structure.trace.symbols import decided, math_on_symbols, pinned, place_of_call, symbol_for
 from pytest_kernelpro.wording import exception_line
 
 _log = logging.getLogger(__name__)
@@ -102,11 +102,18 @@ class Tracer(TorchFunctionMode):
         self.is_evaluating = False
         self.device_type = "cpu"
         self._attributes: dict[str, Symbol] = {}
+        # For each expectation, the instruction that asked for its value as an index.
+        self._asked: dict[Node, Any] = {}
         # The caller's tensors that have a new value, which is written once at the end, and whether autograd saw it.
         self._changed: dict[Node, tuple[Symbol, bool]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*args, **kwargs or {}) if self.is_evaluating else self.record(function, args, kwargs or {})
+        if self.is_evaluating:
+            return function(*args, **kwargs or {})
+        # PyTorch's parser has asked for the value of each size, only to see that it is a whole number.
+        while (last := next(reversed(self.graph.nodes), None)) and self._asked.pop(last, None) == place_of_call():
+            self.graph.erase_node(last)
+        return self.record(function, args, kwargs or {})
 
     def symbol(self, node: Node, value: Any) -> Symbol:
         if len(self.graph.nodes) > MAX_NODES:
@@ -144,7 +151,7 @@ class Tracer(TorchFunctionMode):
         finally:
             self.is_evaluating = outer
 
-    def expect(self, node: Node, value: Any) -> None:
+    def expect(self, node: Node, value: Any, asked_at: Any = None) -> None:
         if any(user.target is expect for user in node.users):
             return
         if node.op == "placeholder" and type(value) is int:
@@ -154,7 +161,7 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(
                 "it branches on a size after it has changed an argument or a module's state, or drawn random numbers"
             )
-        self.symbol(self.graph.call_function(expect, (node, value)), None)
+        self._asked[self.symbol(self.graph.call_function(expect, (node, value)), None).node] = asked_at
 
     def nodes_in(self, value: Any) -> Any:
         def node_of(leaf: Any) -> Any:
