@@ -26,3 +26,13 @@ def test_pinned_lines_are_let_go_once_the_call_has_ended(monkeypatch, kind, unti
 
     steps = [name for name, *_ in gpu.mock_calls]
     assert steps[: steps.index("run")] == until_the_call and steps[-2:] == ["wait", "unpin"]
+
+
+def test_the_head_start_outlasts_a_slow_host_only_for_a_long_call():
+    head_start, host_ns = clock._HeadStart(), 6_000_000
+
+    head_start.learn(host_ns, device_ns=100_000)
+    short = head_start.cycles
+    head_start.learn(host_ns, device_ns=2_000_000)
+
+    assert short < 2 * host_ns < head_start.cycles

@@ -234,6 +234,16 @@ def test_allowed_rounding_may_flip_a_saturated_value_but_nothing_coarser_passes(
             judge.verify(InThisProcess(false))
 
 
+def test_slots_that_were_all_different_stay_so_in_a_smaller_input():
+    hidden = HiddenInputs(
+        {"args[0]": torch.randn(200, 8), "args[1]": torch.arange(200), "args[2]": torch.randperm(200)}
+    )
+
+    _, *slots = hidden.resized({"args[0]": (16, 8), "args[1]": (16,), "args[2]": (16,)}).values()
+
+    assert [sorted(each.tolist()) for each in slots] == [list(range(16))] * 2
+
+
 def test_offsets_get_other_splits_that_stay_valid():
     sizes = torch.tensor([0, 40, 0, 7, 25, 3, 0, 12, 31, 9, 18, 2, 5])
     hidden = HiddenInputs(

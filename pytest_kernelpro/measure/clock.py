@@ -23,13 +23,16 @@ class _HeadStart:
     """How long the GPU is held up, so that the host has queued the whole call before its first kernel starts."""
 
     _CYCLES_PER_NS, _MOST_CYCLES = 2, 4_000_000
+    _TIMES_THE_CALL, _MOST_EARNED_CYCLES = 4, 30_000_000
 
     def __init__(self) -> None:
         self.cycles = HEAD_START_CYCLES
 
-    def learn(self, host_ns: int) -> None:
+    def learn(self, host_ns: int, device_ns: float = 0.0) -> None:
+        """A call that waits for the GPU outlasts any head start, so there is a limit. A long call has a higher one."""
         wanted = max(2 * self._CYCLES_PER_NS * host_ns, 0.9 * self.cycles, HEAD_START_CYCLES)
-        self.cycles = int(min(wanted, self._MOST_CYCLES))
+        earned = min(self._TIMES_THE_CALL * self._CYCLES_PER_NS * device_ns, self._MOST_EARNED_CYCLES)
+        self.cycles = int(min(wanted, max(self._MOST_CYCLES, earned)))
 
 
 _head_start = _HeadStart()
@@ -66,12 +69,14 @@ def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tupl
         _record(start)
         result = run()
         _record(end)
-        _head_start.learn(perf_counter_ns() - began)
+        host_ns = perf_counter_ns() - began
 
         def elapsed_us() -> float:
             _synchronize()
             _unpin_cache()
-            return float(_elapsed_ms(start, end)) * 1e3
+            taken_us = float(_elapsed_ms(start, end)) * 1e3
+            _head_start.learn(host_ns, taken_us * 1e3)
+            return taken_us
 
         return result, elapsed_us
     if on_gpu:

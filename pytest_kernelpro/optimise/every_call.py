@@ -72,7 +72,7 @@ class EveryCall:
             harness.watch.environment.say(f"{harness.record.name}: judging it in {test}")
             try:
                 if candidate.go_on(place) != place:
-                    raise Wrong("the test no longer makes the same call")
+                    raise Wrong(f"the test no longer makes the same call{candidate.failure_of(test)}")
                 self._judge(original.found_call(), original, candidate)
             except NotFaster as error:
                 raise NotFaster(f"in {test} {error}", error.speedup) from None

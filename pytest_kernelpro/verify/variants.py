@@ -280,7 +280,8 @@ class HiddenInputs:
                 if size > tensor.shape[dim] > 0:
                     tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
                 tensor = tensor.narrow(dim, 0, min(size, tensor.shape[dim]))
-            inputs[name] = _with_valid_indices(tensor.contiguous(), moves).requires_grad_(inputs[name].requires_grad)
+            tensor = _kept_distinct(_with_valid_indices(tensor.contiguous(), moves), inputs[name], moves)
+            inputs[name] = tensor.requires_grad_(inputs[name].requires_grad)
         sizes = {name: moves[value] for name, value in self._scalars.items() if type(value) is int and value in moves}
         # Or a larger input would only repeat the smaller one.
         return self.changed([name for name in self._floating if name in shapes], self._rescaled_apart, inputs) | sizes
@@ -346,6 +347,17 @@ def _with_valid_indices(tensor: torch.Tensor, moves: dict[int, int]) -> torch.Te
     largest = int(tensor.max())
     indexed = min((old for old in moves if old >= largest), default=None)
     return tensor if indexed is None else tensor.clamp(max=moves[indexed] - (largest < indexed))
+
+
+def _kept_distinct(indices: torch.Tensor, before: torch.Tensor, moves: dict[int, int]) -> torch.Tensor:
+    """Slots that were all different stay so where there is room. Which of two writes to one slot wins is undefined."""
+    if indices.dtype not in (torch.int32, torch.int64) or indices.dim() != 1 or not indices.numel():
+        return indices
+    are_offsets, room = int(before.max()) in moves, int(indices.max()) + 1
+    if are_offsets or len(before.unique()) < len(before) or not len(indices.unique()) < len(indices) <= room:
+        return indices
+    ranks = indices.argsort(stable=True).argsort()
+    return (ranks * (room - 1) // (len(indices) - 1)).to(indices.dtype)
 
 
 def _ragged(size: int) -> int:

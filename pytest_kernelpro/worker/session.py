@@ -1,5 +1,6 @@
 """Inside a worker: running the user's test in the copy of the project, up to the kernel."""
 
+import contextlib
 import os
 import random
 import sys
@@ -232,7 +233,10 @@ class _Test(ChildPytest, triton_adapter.Listener):
             elif message["do"] == "export":
                 host.channel.send(export_inputs(call, host.arenas[0], message))
             else:
-                host.channel.send(calls.answer(message) | self._after_call())
+                is_timed = message["request"]["trace"] == "no" and message["request"]["poison"] is None
+                with triton_adapter.unwatched() if is_timed else contextlib.nullcontext():
+                    reply = calls.answer(message)
+                host.channel.send(reply | self._after_call())
         return message
 
     def _after_call(self) -> Message:

@@ -56,6 +56,12 @@ class Walker(Worker):
     def _aim_at(self, place: Place | None) -> None:
         self.job = dataclasses.replace(self.job, subject=self.job.subject | {"walk": place})
 
+    def failure_of(self, test_id: str) -> str:
+        """Once the tests have ended, in brackets. Empty if it passed."""
+        outcomes = self._stop.get("outcomes")
+        failure = outcomes.get(test_id, self._stop.get("failure")) if isinstance(outcomes, dict) else ""
+        return f" ({str(failure)[:300]})" if failure else ""
+
     @property
     def shapes(self) -> object:
         return self._stop.get("shapes")

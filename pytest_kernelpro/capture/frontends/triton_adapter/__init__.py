@@ -14,7 +14,14 @@ from pytest_kernelpro.capture.frontends.frontend import AbsentGpu, Compiled, Fro
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.triton_adapter import autotuning, launches, requests
 from pytest_kernelpro.capture.frontends.triton_adapter.driver import StandInDriver
-from pytest_kernelpro.capture.frontends.triton_adapter.shared import changed_inside, method, state, thread, version
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import (
+    changed_inside,
+    launch_method,
+    method,
+    state,
+    thread,
+    version,
+)
 from pytest_kernelpro.capture.frontends.triton_adapter.signatures import launch_from_signature
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.errors import NotChecked
@@ -34,11 +41,13 @@ __all__ = [
     "launch_from_signature",
     "raised_by_triton",
     "state",
+    "unwatched",
     "version",
 ]
 
 OLDEST, NEWEST_TESTED = (3, 6), (3, 9)
 _PARAMETERS = {"JITFunction.run": ("grid", "warmup"), "CompiledKernel.launch_metadata": ("grid", "stream")}
+_AROUND_COMPILING = (launches.on_compile, autotuning.on_tuner_run, autotuning.on_trial)
 
 
 class TritonLaunches(Frontend):
@@ -79,6 +88,16 @@ def is_launching() -> bool:
     return thread.jit_call is not None
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Watching makes a launch take the host a third longer, which a timed call must not pay for."""
+    outer, state.is_unwatched = state.is_unwatched, state.driver is None
+    try:
+        yield
+    finally:
+        state.is_unwatched = outer
+
+
 def raised_by_triton(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     module = str(frames[-1].f_globals.get("__name__")) if frames else ""
@@ -108,9 +127,9 @@ def install(targets: tuple[str, ...] = (), on_launch: Callable[[Sequence[Any] | 
         ]
         _check_contract({f"{owner.__name__}.{name}": getattr(owner, name) for owner, name, _ in wrappers})
         for owner, name, wrapper, original in [(*row, getattr(row[0], row[1])) for row in wrappers]:
-            setattr(owner, name, method(wrapper, original))
+            setattr(owner, name, (method if wrapper in _AROUND_COMPILING else launch_method)(wrapper, original))
         for layer in (JITFunction, Autotuner, Heuristics):
-            layer.run = method(requests.on_run, layer.run)
+            layer.run = launch_method(requests.on_run, layer.run)
         autotuning.watch_subclasses(Autotuner)
         if targets:
             state.driver = StandInDriver(targets, on_launch)

@@ -48,6 +48,7 @@ class _State:
     installed: bool = False
     problem: str = ""
     driver: StandInDriver | None = None
+    is_unwatched: bool = False
 
 
 state = _State()
@@ -66,6 +67,16 @@ def method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callabl
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def launch_method(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """One that every launch goes through, and that steps aside in a timed call."""
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if state.is_unwatched else wrapper(original, *args, **kwargs)
 
     return wrapped
 
