@@ -111,7 +111,7 @@ class Tracer(TorchFunctionMode):
         if self.is_evaluating:
             return function(*args, **kwargs or {})
         # PyTorch's parser has asked for the value of each size, only to see that it is a whole number.
-        while (last := next(reversed(self.graph.nodes), None)) and self._asked.pop(last, None) == place_of_call():
+        while (last := next(iter(reversed(self.graph.nodes)), None)) and self._asked.pop(last, None) == place_of_call():
             self.graph.erase_node(last)
         return self.record(function, args, kwargs or {})
 
