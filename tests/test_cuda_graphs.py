@@ -99,6 +99,17 @@ def test_a_replay_follows_all_that_the_call_reads(patched, replays):
     assert replays_in_five_calls(rows=17) == 0
 
 
+def test_a_replay_follows_the_tensors_of_a_layer_that_is_read_whole(patched, replays):
+    layers, x = patched(lambda names: names["Normed"]().to(DEVICE).eval(), normal(4, 32)), normal(4, 32)
+    for _ in range(3):
+        layers(x)
+
+    layers.norm.running_mean = normal(32)
+
+    torch.testing.assert_close(layers(x), layers.norm(unpatched(layers, x)))
+    assert len(replays) == 1
+
+
 def test_whoever_watches_the_launches_sees_them(patched, replays, monkeypatch):
     layers, x = patched(stack, normal(4, 32)), normal(4, 32)
     for _ in range(3):

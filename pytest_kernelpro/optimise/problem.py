@@ -21,7 +21,7 @@ from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.wording import duration
 
 # Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
-_GENERATION = 3
+_GENERATION = 4
 _MOST_OTHER_CALLS = 30
 
 
