@@ -193,6 +193,28 @@ def test_a_cache_that_grows_is_declined(project, first, cause):
         structure_for(project, TABLES.format(first=first), lambda names: names["Pick"](), torch.randn(8, 8))
 
 
+SIZED = """
+    class Heads(nn.Module):
+        def __init__(self, size=4, kept=2, swapped=1):
+            super().__init__()
+            self.size, self.kept, self.swapped = size, kept, swapped
+
+        def forward(self, x):
+            heads = x.split([self.size * 2, x.shape[1] - self.size * 2], 1)[0].reshape(len(x), -1, self.size)
+            heads = heads.transpose(0, self.swapped)
+            return heads.masked_fill(heads < heads.topk(self.kept).values[..., -1:], 0.0)
+"""
+
+
+def test_a_modules_sizes_are_free_and_its_dimensions_and_a_kernels_constants_are_not(project, monkeypatch):
+    x = torch.randn(8, 32)
+    first_patch(project, structure_for(project, SIZED, lambda names: names["Heads"](), x))
+    heads = patched_names(project, monkeypatch, "_kernel_heads_fast", "_heads_kth_largest_lt_masked_fill")["Heads"]
+
+    changes = ({}, {"size": 8}, {"kept": 3}, {"swapped": 0})
+    assert [isinstance(heads(**each)(x), str) for each in changes] == [True, True, False, False]
+
+
 def test_a_step_in_place_leaves_tensors_that_share_memory_to_the_original(project, monkeypatch):
     source = "def f(x, y):\n    with torch.no_grad():\n        x.mul_(0.5).add_(y)\n"
     x, y = nn.Parameter(torch.ones(8, 8)), torch.ones(8, 8)

@@ -14,9 +14,8 @@ from pytest_kernelpro.search.tree import Node, Proposal, Tree
 from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
 from pytest_kernelpro.structure.codegen.replay import Replay
 from pytest_kernelpro.structure.fast_path import fast_path
+from pytest_kernelpro.structure.freest import freest_trace
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
-from pytest_kernelpro.structure.patterns.rewrites import simplify
-from pytest_kernelpro.structure.trace.tracer import trace
 from pytest_kernelpro.target import Target
 from pytest_kernelpro.wording import counted
 
@@ -41,8 +40,7 @@ class Structure:
         if function is None or outline is None or function.body[0].lineno == function.lineno:
             raise ProposerError("it is not a `def` with a body of its own in one of its sources")
         self._problem = problem
-        self._traced = trace(outline)
-        simplify(self._traced.graph)
+        self._traced = freest_trace(outline)
         self._plans: dict[tuple[str, ...], Plan] = {}
         if needs_kernels and not self._plan([]).regions:
             raise ProposerError("its operators are library calls with nothing to fuse")

@@ -45,6 +45,8 @@ class Traced:
     globals: dict[tuple[str, str], Any] = field(default_factory=dict)
     # Whether it was traced with autograd on.
     trains: bool = False
+    # As Python, the modules' whole numbers that it was traced for, and that another trace might leave free.
+    fixed_sizes: list[str] = field(default_factory=list)
 
     @property
     def returns_nothing(self) -> bool:

@@ -56,7 +56,7 @@ class GraphBuilder(Protocol):
 class Assumptions:
     """With `pins_floats`, a module's floats are constants of the graph and not its inputs.
 
-    `free_keys` are modules' whole numbers, as Python, that are to be read anew in each call.
+    `free_keys` and `free_sizes` are modules' whole numbers, as Python, that are to be read anew in each call.
     """
 
     def __init__(
@@ -66,8 +66,11 @@ class Assumptions:
         *,
         pins_floats: bool = False,
         free_keys: Collection[str] = (),
+        free_sizes: Collection[str] = (),
     ) -> None:
-        self._free_keys = free_keys
+        self._free_keys, self._free_sizes = free_keys, free_sizes
+        # The whole numbers of the project's own modules that have become constants of the graph.
+        self.fixed_sizes: dict[str, None] = {}
         self._whole_numbers: dict[str, int] = {}
         self.keys: set[int] = set()
         self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
@@ -162,6 +165,11 @@ class Assumptions:
             if expression in self._free_keys:
                 self._read_of(module)[name] = int
                 return FreeKey(expression, value)
+            if expression in self._free_sizes:
+                self._read_of(module)[name] = int
+                return tracer.attribute(expression, value)
+            if not type(module).__module__.startswith("torch."):
+                self.fixed_sizes[expression] = None
             self._whole_numbers[expression] = value
         elif is_literal(value):
             self._read_of(module)[name] = value

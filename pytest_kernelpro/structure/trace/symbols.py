@@ -116,10 +116,14 @@ class _Whole(Symbol):
         return hash(self._settled())
 
 
+class _Size(_Whole):
+    """A module's number such as its count of heads. It stays free in operators too, as a tensor's size does."""
+
+
 def symbol_for(node: Node, tracer: Recording) -> Symbol:
     value = example(node)
-    is_whole = type(value) is int and node.op == "placeholder"
-    return (_Float if isinstance(value, float) else _Whole if is_whole else Symbol)(node, tracer)
+    whole = {"placeholder": _Whole, "get_attr": _Size}.get(node.op, Symbol)
+    return (_Float if isinstance(value, float) else whole if type(value) is int else Symbol)(node, tracer)
 
 
 def decided(value: Any) -> Any:

@@ -10,8 +10,9 @@ import inspect
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -139,7 +140,9 @@ class Tracer(TorchFunctionMode):
         if path not in self._attributes:
             node = self.graph.create_node("get_attr", path, name=path.rpartition(".")[2])
             value = (
-                tensor if isinstance(tensor, float) else self.evaluate(lambda: self._on_meta(TensorOutline.of(tensor)))
+                tensor
+                if isinstance(tensor, int | float)
+                else self.evaluate(lambda: self._on_meta(TensorOutline.of(tensor)))
             )
             self._attributes[path] = self.symbol(node, value)
         return self._attributes[path]
@@ -303,28 +306,35 @@ class Tracer(TorchFunctionMode):
         return self.symbol(node, self.evaluate(run))
 
 
-def trace(call: CallOutline) -> Traced:
-    """Raises Untraceable, with the cause."""
+@dataclass(frozen=True)
+class _Terms:
+    trains: bool
+    free_sizes: tuple[str, ...]
+    pins_floats: bool = False
+    free_keys: tuple[str, ...] = ()
+
+
+def trace(call: CallOutline, free_sizes: Sequence[str] = ()) -> Traced:
+    """Raises Untraceable, with the cause. `free_sizes` are some of an earlier trace's `fixed_sizes`."""
     try:
-        return _trace_either_way(call, trains=call.needs_gradients)
+        return _trace_either_way(call, _Terms(call.needs_gradients, tuple(free_sizes)))
     except _RunsWithoutAutograd:
-        return _trace_either_way(call, trains=False)
+        return _trace_either_way(call, _Terms(False, tuple(free_sizes)))
 
 
-def _trace_either_way(call: CallOutline, *, trains: bool) -> Traced:
+def _trace_either_way(call: CallOutline, terms: _Terms) -> Traced:
     try:
-        return _trace_with_free_keys(call, trains=trains, pins_floats=False)
+        return _trace_with_free_keys(call, terms)
     except Untraceable:  # not all that Python can do with a number can be done with a symbol
-        return _trace_with_free_keys(call, trains=trains, pins_floats=True)
+        return _trace_with_free_keys(call, replace(terms, pins_floats=True))
 
 
-def _trace_with_free_keys(call: CallOutline, *, trains: bool, pins_floats: bool) -> Traced:
-    traced, possible = _trace(call, (), trains=trains, pins_floats=pins_floats)
-    free: list[str] = []
+def _trace_with_free_keys(call: CallOutline, terms: _Terms) -> Traced:
+    traced, possible = _trace(call, terms)
     for key in possible:
+        freer = replace(terms, free_keys=(*terms.free_keys, key))
         with suppress(Untraceable):
-            traced, _ = _trace(call, (*free, key), trains=trains, pins_floats=pins_floats)
-            free.append(key)
+            traced, terms = _trace(call, freer)[0], freer
     return traced
 
 
@@ -343,10 +353,9 @@ def _python_on_symbols(names: dict[str, Any], *, trains: bool) -> Iterator[None]
         yield
 
 
-def _trace(
-    call: CallOutline, free_keys: tuple[str, ...], *, trains: bool, pins_floats: bool
-) -> tuple[Traced, list[str]]:
+def _trace(call: CallOutline, terms: _Terms) -> tuple[Traced, list[str]]:
     """With the modules' numbers that might be no more than keys."""
+    trains, pins_floats = terms.trains, terms.pins_floats
     function: Any = call.function
     function = function.forward if isinstance(function, torch.nn.Module) else function
     owner = (function.__self__,) if inspect.ismethod(function) else ()
@@ -356,7 +365,9 @@ def _trace(
     given = inspect.signature(function).bind(*owner, *call.args, **call.kwargs)
     given.apply_defaults()
     tracer = Tracer(trains=trains)
-    assumptions = Assumptions(tracer, function, pins_floats=pins_floats, free_keys=free_keys)
+    assumptions = Assumptions(
+        tracer, function, pins_floats=pins_floats, free_keys=terms.free_keys, free_sizes=terms.free_sizes
+    )
     traced = Traced(tracer.graph, list(given.arguments), assumptions.conditions, assumptions.settings, trains=trains)
     traced.globals = assumptions.global_names.expected
     arguments = Arguments(traced, tracer.argument, assumptions, pins_whole_numbers=pins_floats)
@@ -373,6 +384,7 @@ def _trace(
         raise Untraceable(f"on symbols it raised {exception_line(error, 160)}") from None
     arguments.finish()
     traced.arguments |= assumptions.held
+    traced.fixed_sizes = list(assumptions.fixed_sizes)
     for node in tracer.graph.nodes:
         node.meta["tf32"] = call.tf32
     return traced, assumptions.possible_keys()
