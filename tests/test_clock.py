@@ -1,5 +1,6 @@
 """What the clock asks of a GPU around a timed call, and in which order."""
 
+import resource
 from unittest import mock
 
 import pytest
@@ -36,3 +37,29 @@ def test_the_head_start_outlasts_a_slow_host_only_for_a_long_call():
     head_start.learn(host_ns, device_ns=2_000_000)
 
     assert short < 2 * host_ns < head_start.cycles
+
+
+def test_a_call_that_waits_for_the_gpu_is_known_to_count_the_host(monkeypatch):
+    monkeypatch.setattr(clock, "_head_start", head_start := clock._HeadStart())
+
+    def counts_after(host_ns):
+        for _ in range(8):
+            head_start.learn(host_ns(), device_ns=200_000)
+        return clock.counts_the_host("device")
+
+    assert not counts_after(lambda: 400_000)
+    assert counts_after(lambda: head_start.cycles // 2 + 200_000)
+
+
+def test_timed_code_maps_no_memory_for_its_frames_at_any_depth():
+    def faults_of_calls():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(100):
+            (lambda: None)()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    def below(depth):
+        return below(depth - 1) if depth else faults_of_calls()
+
+    depths = iter(range(400))
+    assert max(clock.sample_times(lambda: below(next(depths)), 0, least=400)) < 50

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 import torch
 
 from pytest_kernelpro.capture.torch_adapter import hold_stream
+from pytest_kernelpro.measure.stack import with_room
 
 T = TypeVar("T")
 Clock = Literal["device", "wall"]
@@ -27,15 +28,22 @@ class _HeadStart:
 
     def __init__(self) -> None:
         self.cycles = HEAD_START_CYCLES
+        self.was_outlasted = False
 
     def learn(self, host_ns: int, device_ns: float = 0.0) -> None:
         """A call that waits for the GPU outlasts any head start, so there is a limit. A long call has a higher one."""
+        self.was_outlasted = self._CYCLES_PER_NS * host_ns > self.cycles
         wanted = max(2 * self._CYCLES_PER_NS * host_ns, 0.9 * self.cycles, HEAD_START_CYCLES)
         earned = min(self._TIMES_THE_CALL * self._CYCLES_PER_NS * device_ns, self._MOST_EARNED_CYCLES)
         self.cycles = int(min(wanted, max(self._MOST_CYCLES, earned)))
 
 
 _head_start = _HeadStart()
+
+
+def counts_the_host(clock: Clock) -> bool:
+    """The device's clock does too, for a call that waits for the GPU. It goes by the last call that it timed."""
+    return clock == "wall" or _head_start.was_outlasted
 
 
 @functools.cache
@@ -99,6 +107,10 @@ def time_us(run: Callable[[], object], device: torch.device) -> float:
 def sample_times(one_time: Callable[[], float], seconds: float, most: int = 200, least: int = 5) -> list[float]:
     deadline = perf_counter_ns() + seconds * 1e9
     samples: list[float] = []
-    while len(samples) < least or (len(samples) < most and perf_counter_ns() < deadline):
-        samples.append(one_time())
-    return samples
+
+    def take() -> list[float]:
+        while len(samples) < least or (len(samples) < most and perf_counter_ns() < deadline):
+            samples.append(one_time())
+        return samples
+
+    return with_room(take)

@@ -16,7 +16,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.measure.backward import Backward, timed_call
-from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, start_call
+from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, counts_the_host, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
@@ -130,7 +130,9 @@ class Server:
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
         timed_pass = self.backward_passes.drawn(function, inputs, request.seed) if request.backward else None
-        if request.clock == "wall" and self._device.type == "cuda" and not (message["release"] or request.has_room):
+        is_timed = request.clock == "wall" or not (guards or request.precise or request.gradients)
+        is_large = message["release"] or request.has_room
+        if is_timed and counts_the_host(request.clock) and self._device.type == "cuda" and not is_large:
             self._rehearse(function, inputs, _on_other_gradients(timed_pass))
         torch.default_generator.manual_seed(request.seed)
         if self._device.type == "cuda":

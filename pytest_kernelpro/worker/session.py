@@ -20,6 +20,7 @@ from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
 from pytest_kernelpro.keys import CALL_HANDLER, TARGET_VARIABLE, without_parameters
 from pytest_kernelpro.measure import backward, clock
+from pytest_kernelpro.measure.stack import with_room
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, raised, server
@@ -210,7 +211,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         if (device := device_of(call.inputs)).type == "cuda":
             torch.cuda.set_device(device)
         with own_work(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            message = self._answer_calls(call)
+            message = with_room(lambda: self._answer_calls(call))
         if message["do"] != "advance":
             self.next_message = message
             raise _Served
