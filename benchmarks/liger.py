@@ -50,8 +50,8 @@ def search(name: str, folder: Path, flags: list[str], *, trains: bool) -> dict[s
         if run_pytest(folder, [f"test_llm_sizes.py::test_{'training' if trains else 'operation'}[{name}]", *flags]):
             sys.exit(f"the search for {name} failed; see {folder / LOG}")
     (found,) = read_results(folder / REPORT)[0][0].searches
-    files = apply_diff(folder, found.win.diff) if found.win else {}
-    for file, text in ({"layers.py": (folder / "layers.py").read_text()} | files).items():
+    files = apply_diff(FIXTURE, found.win.diff) if found.win else {}
+    for file, text in ({"layers.py": (FIXTURE / "layers.py").read_text()} | files).items():
         (folder / (PATCHED if file == "layers.py" else file)).write_text(text)
     return {"verified": bool(found.win), "search": found.summary}
 

@@ -84,6 +84,18 @@ def test_without_offer_compile_a_note_stands_for_its_patch(project):
     assert "note: torch.compile runs at" in outcome.output
 
 
+def test_a_finalist_that_met_a_full_device_is_verified_again_by_the_next_run(project):
+    faster = KERNEL.format(seconds=0).replace("import time", "import os, time")
+    full = "    if len(x) == 1 and 'FULL' in os.environ:\n        raise RuntimeError('CUDA out of memory')\n    return"
+    project.write("kernel.py", KERNEL.format(seconds=0.004)).write("test_kernel.py", TEST)
+    project.write("reply.md", f"FILE: kernel.py\n```python\n{faster.replace('    return', full)}```\n")
+    project.configure("command = 'cat reply.md'\nproposers = ['command']\nmax_candidates = 1").env["FULL"] = "1"
+
+    assert "turned down #1" in project.run("--kernelpro").output and not project.patches
+    del project.env["FULL"]
+    assert "resumed from its journal" in project.run("--kernelpro").output and project.patches
+
+
 def raced(**times_us):
     names = {"compiled": COMPILE, "cudnn": CUDNN, "both": COMPILE_AND_CUDNN}
     return Times(True, {names.get(name, name): {"device": samples} for name, samples in times_us.items()})

@@ -20,6 +20,7 @@ from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by
 from pytest_kernelpro.bench.rows import Row
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
+from pytest_kernelpro.keys import JOURNAL_FOLDER
 from pytest_kernelpro.measure.roofline import device_name
 from pytest_kernelpro.prompt_files import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 from pytest_kernelpro.report.files import slug
@@ -91,8 +92,6 @@ class Suite:
                 row, was_cramped = self._run(task, outlook)
             if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
                 self.say(f"{task.name} ran out of memory beside other tasks, and will run again alone")
-                if not self.tell:  # its journal would hold that against the candidates
-                    shutil.rmtree(self.project_of(task))
                 with memory.holding(memory.total):
                     row, _ = self._run(task, outlook)
             done[task.name, task.digest] = row
@@ -134,6 +133,8 @@ class Suite:
             row = rows.with_shapes(row, labels, results)
         except (ConfigError, ValueError):
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
+        if was_cramped and not self.tell:  # or the next run would hold that against the candidates
+            shutil.rmtree(project / REPORT / JOURNAL_FOLDER, ignore_errors=True)
         if was_cramped and not row.found_by:  # on a card with more room it may yet win
             row = dataclasses.replace(row, note="it ran out of memory", failed=True)
         if row.failed:

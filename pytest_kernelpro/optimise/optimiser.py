@@ -9,7 +9,7 @@ from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.torch_adapter import COMPILER_MODULES
 from pytest_kernelpro.check.gating import Check
 from pytest_kernelpro.check.kernel_call import KernelCall
-from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster
+from pytest_kernelpro.errors import KernelProError, NotChecked, NotFaster, tells_of_full_memory
 from pytest_kernelpro.keys import JOURNAL_FOLDER
 from pytest_kernelpro.model import Candidate, CandidateOutcome, Comparison, Ending, Search, Win
 from pytest_kernelpro.optimise import floors
@@ -277,7 +277,9 @@ class Optimiser:
         screened = dataclasses.replace(node.evaluation, fingerprint="")
         self._environment.say(f"{self._record.name}: verifying #{node.id}")
         is_vetoed = self._verify(harness, node, may_tie=may_tie)
-        journal.amend(node)
+        # Another program may have filled the device, so the next run verifies it again.
+        if self._win or not tells_of_full_memory(node.evaluation.reason):
+            journal.amend(node)
         if not self._win:
             self._notes.append(f"the verifier turned down #{node.id}: {node.evaluation.reason}")
         narrower = self._grower.narrowed(node.proposal) if is_vetoed else None
