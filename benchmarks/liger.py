@@ -87,6 +87,9 @@ def side_by_side(name: str, folder: Path, inputs: list[torch.Tensor], *, trains:
         result = plain(*inputs)
         incoming = [torch.randn_like(each) for each in (result if isinstance(result, tuple) else [result]) if trains]
         results = {who: prepared(function, inputs, incoming)() for who, function in versions.items()}
+        forward = (results[who][0] if trains else results[who] for who in ("ours", "liger"))
+        torch.testing.assert_close(*forward, rtol=0.03, atol=0.05)
+        # Gradients may lie far below that `atol`.
         for own, theirs in zip(*(leaves(results[who], "").values() for who in ("ours", "liger")), strict=True):
             assert (own.float() - theirs.float()).norm() < 0.03 * theirs.float().norm(), f"{name} differs"
         del result, results
