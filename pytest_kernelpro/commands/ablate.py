@@ -47,8 +47,8 @@ def _ablate(arguments: argparse.Namespace) -> int:
     from pytest_kernelpro.storage import write_atomically
     from pytest_kernelpro.wording import counted
 
-    tasks, pairs = find_tasks(arguments.paths), [pair for factor in factors for pair in CONTRASTS[factor]]
-    pairs = list(dict.fromkeys(pairs))
+    tasks = find_tasks(arguments.paths)
+    pairs = list(dict.fromkeys(pair for factor in factors for pair in CONTRASTS[factor]))
     suite = Suite(arguments.out.resolve(), chosen, arguments.tf32, say=lambda line: print(line, flush=True))
     ablation = Ablation(suite, arguments.candidates, arguments.verify, arguments.per_round if arguments.files else 0)
     proposers = settings.with_flags(settings.Settings(), chosen).proposers

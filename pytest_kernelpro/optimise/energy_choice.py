@@ -62,19 +62,19 @@ def proxy_pj(harness: Harness, files: Mapping[str, str]) -> float:
         copy_project(job.root, tree, job.leave_out)
         for file, text in files.items():
             write_into(tree, file, text.encode(errors="surrogateescape"))
-        with device_lock.exclusive(harness.record.device):
-            (launches,) = count_calls(
-                [WantedCall(job.test_id, job.subject)],
-                job.root,
-                _COUNT_S + job.timeout_s,
-                ini_file=job.ini_file,
-                cwd=job.cwd,
-                tree=tree,
-                scratch=folder,
-                env=sandbox.environment(folder, cache),
-                prefix=sandbox.prefix(job.isolation, [folder, cache]),
-                columns=columns_for(["energy_pj"]),
-            )
+        (launches,) = count_calls(
+            [WantedCall(job.test_id, job.subject)],
+            job.root,
+            _COUNT_S + job.timeout_s,
+            ini_file=job.ini_file,
+            cwd=job.cwd,
+            tree=tree,
+            scratch=folder,
+            env=sandbox.environment(folder, cache),
+            prefix=sandbox.prefix(job.isolation, [folder, cache]),
+            columns=columns_for(["energy_pj"]),
+            device=harness.record.device,
+        )
     if isinstance(launches, str):
         raise NotChecked(launches)
     counted = [counter_metrics(launch).get("energy_pj") for launch in launches]

@@ -161,22 +161,25 @@ class Assumptions:
             self._read_of(module)[name] = tracer.evaluate(lambda: summary(value))
             return tracer.attribute(self._expression(module, name), value)
         elif type(value) is int:
-            self._read_of(module)[name], expression = value, self._expression(module, name)
-            if expression in self._free_keys:
-                self._read_of(module)[name] = int
-                return FreeKey(expression, value)
-            if expression in self._free_sizes:
-                self._read_of(module)[name] = int
-                return tracer.attribute(expression, value)
-            if not type(module).__module__.startswith("torch."):
-                self.fixed_sizes[expression] = None
-            self._whole_numbers[expression] = value
+            return self._whole_number(module, name, value)
         elif is_literal(value):
             self._read_of(module)[name] = value
         elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
             self._read_of(module)[name] = Defined(origin(value, self._globals))
         else:
             return self.watched(self._expression(module, name), value)
+        return value
+
+    def _whole_number(self, module: nn.Module, name: str, value: int) -> Any:
+        read, expression = self._read_of(module), self._expression(module, name)
+        read[name] = int if expression in (*self._free_keys, *self._free_sizes) else value
+        if expression in self._free_keys:
+            return FreeKey(expression, value)
+        if expression in self._free_sizes:
+            return self._tracer.attribute(expression, value)
+        if not type(module).__module__.startswith("torch."):
+            self.fixed_sizes[expression] = None
+        self._whole_numbers[expression] = value
         return value
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
