@@ -1,0 +1,39 @@
+"""The fused kernels give PyTorch's results."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from structure_cases import CASES
+
+ROUNDED = ("attention", "residual", "convolution", "transposed", "half")
+
+
+@pytest.fixture(scope="module")
+def seen():
+    program = Path(__file__).with_name("structure_cases.py")
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
+    assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
+    bounds = {name: 2e-3 if any(word in name for word in ROUNDED) else 2e-6 for name in CASES}
+    bounds |= {name: 2e-5 for name in CASES if name.startswith("trained")}  # second derivatives among them
+    assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
+    assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
+    assert [name for name in CASES if not all(seen[name]["launches"])] == ["mean-of-a-linear-layer"]
+    several = {name for name in CASES if len(seen[name]["regions"]) != 1}
+    assert several == {"residual-block-in-training", "writes-that-overlap-reads"}
+    rotations = {name for name in CASES if seen[name]["regions"] == [["rotation"]]}
+    assert rotations == {"rotary", "rotary-of-one-tensor", "trained-rotary"}
+
+
+def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
+    # One launch forward. Of three backward passes, the one that is differentiated again is PyTorch's.
+    trained = {name: set(case["launches"]) for name, case in seen.items() if name.startswith("trained")}
+    assert trained.pop("trained-linear-and-loss") == {4}  # two for each of two chunks
+    assert trained == {name: {3} for name in trained}
+    assert {*seen["optimiser-step"]["launches"], *seen["writes-to-slices"]["launches"]} == {1}
