@@ -191,7 +191,8 @@ def test_a_stored_row_of_format_1_opens():
 
 def test_an_agents_reply_becomes_a_finished_tasks_result(project, monkeypatch, capsys):
     reference = "\ndef reference(x):\n    return 2 * x\n"
-    project.write("suite/1_slow.py", TASK.format(body="torch.stack([2 * row for row in x])") + reference)
+    # A wait, so that the gain stands out on a busy machine too.
+    project.write("suite/1_slow.py", "import time\n" + TASK.format(body="time.sleep(0.005) or 2 * x") + reference)
     monkeypatch.chdir(project.root)
     monkeypatch.setattr(Suite, "_with_baselines", lambda self, folder, row: row)
     command = ["bench", "suite", "--set", "proposers=fixes", "--set", "against_compile=false"]
