@@ -82,7 +82,7 @@ def details_of(error: BaseException | None) -> str:
 
 def tells_of_full_memory(message: str) -> bool:
     """By its words, since an error in a worker arrives as text."""
-    return any(words in message for words in ("out of memory", "OUT_OF_MEMORY", "not fit in memory"))
+    return any(words in message for words in ("out of memory", "OUT_OF_MEMORY", "_ALLOC_FAILED", "not fit in memory"))
 
 
 class NeedsGpu(AssertionError, RuntimeError):

@@ -169,6 +169,34 @@ def test_a_gradient_that_goes_wrong_only_while_it_is_timed_is_caught(project):
     assert "on timed call" in candidate["reason"]
 
 
+@pytest.mark.parametrize("side", ["original", "candidate"])
+def test_a_backward_pass_that_runs_out_of_memory_decides_nothing(project, side):
+    full = "incoming * 3 if not ctx.is_large else full()"
+    cramped = kernel(0.002 * (side == "original"), gradient=full).replace("ballast =", "is_large, _ = x.max() > 100,")
+    cramped += "\n\ndef full():\n    raise torch.OutOfMemoryError('out of memory')\n"
+    original, candidate = (cramped, kernel()) if side == "original" else (kernel(0.002), cramped)
+    project.write("kernel.py", original).write("test_kernel.py", TEST)
+
+    result = project.judge("kernel.py", candidate).test
+
+    assert not project.patches and "out of memory" in result["searches"][0]["summary"] + str(result["candidates"])
+    assert result["candidates"][0]["outcome"] != "wrong"
+
+
+def test_a_compiled_norm_is_offered_with_a_warning_about_a_second_backward_pass(project):
+    norm = "import time, torch\n\ndef norm(x):\n    return x * x.square().mean(-1, keepdim=True).rsqrt()\n\n"
+    project.write("kernel.py", f"{norm}triple = lambda x: time.sleep(0.005) or norm(x)\n")
+    project.write(
+        "test_kernel.py", TEST.replace("torch.equal(kernelpro(triple, x), x * 3)", "kernelpro(triple, x).any()")
+    )
+
+    outcome = project.judge("kernel.py", f"{norm}triple = torch.compile(norm, backend='aot_eager')\n")
+
+    assert project.patches, outcome.output
+    assert "a broadcast gradient" in outcome.test["searches"][0]["win"]["verification"]["inputs_tried"]
+    assert "warning: On a second backward pass the original works, and with the patch `retain_graph" in outcome.output
+
+
 def test_a_slower_backward_pass_is_blocked_against_another_commit(project):
     project.write("kernel.py", kernel()).write("test_kernel.py", TEST)
     for command in (("init",), ("add", "."), ("-c", "user.name=a", "-c", "user.email=a@b.invalid", "commit", "-m.")):

@@ -15,6 +15,7 @@ from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
 from pytest_kernelpro.verify.runner import GONE, NEW_TENSOR, POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.variants import Variant
+from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.verify.wrong_places import where_wrong
 
 # Above this, nothing is kept between calls that can be made again.
@@ -84,13 +85,18 @@ def other_order(run: Run, original: Run) -> str | None:
     return None
 
 
+def missing(name: str, run: Run) -> str:
+    has_cause = is_gradient(name) and run.backward_error
+    return f"{name} is missing" + (f", since the backward pass raises {run.backward_error}" if has_cause else "")
+
+
 def problem_with(run: Run, answer: Answer) -> str | None:
     if problem := side_effect(run, answer.original, answer.may_change) or other_structure(run, answer.original):
         return problem
     got = results(run, answer.inputs, answer.may_change)
     for name, expected in answer.expected.items():
         if name not in got:
-            return f"{name} is missing"
+            return missing(name, run)
         if problem := expected.mismatch(got[name]):
             return f"{name} {problem}{where_wrong(expected, got[name])}"
     for name, small in answer.small_values.items():

@@ -76,11 +76,13 @@ class Request:
     burst: int = 1
     # Reports the project's lines that have run, and perhaps what a caller could choose otherwise.
     survey: Literal["no", "lines", "choices"] = "no"
-    # The gradients are those of a second backward pass, from a gradient that is expanded from one row.
+    # The backward pass starts from a gradient that is expanded from one row.
     odd_backward: bool = False
     autocast: bool = False
     # The backward pass is part of the call: it is timed, traced and weighed, and its gradients are among the outputs.
     backward: bool = False
+    # The gradients are those of a second backward pass through the same graph.
+    second_backward: bool = False
 
     @property
     def keeps_memory(self) -> bool:
@@ -114,6 +116,8 @@ class Run:
     kept_bytes: int | None = None
     # For each result that is not contiguous, its dimensions from the outermost in memory, without those of size 1.
     orders: dict[str, list[int]] = field(default_factory=dict)
+    # With `gradients`: what the backward pass raised, and where.
+    backward_error: str = ""
 
 
 class Runner(Protocol):

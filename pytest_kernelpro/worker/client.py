@@ -381,6 +381,7 @@ class Worker:
             dict(reply["state"]),
             None if reply["kept_bytes"] is None else int(reply["kept_bytes"]),
             dict(reply["orders"]),
+            str(reply.get("backward_error", "")),
         )
 
     def _guards_intact(self, views: dict[str, torch.Tensor], slots: dict[str, Slot], poison: int) -> bool:

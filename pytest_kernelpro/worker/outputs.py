@@ -1,6 +1,6 @@
 """Taking a call's result apart into tensors and plain descriptions."""
 
-import logging
+import contextlib
 import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,9 +10,7 @@ import torch
 from pytest_kernelpro.capture.call import is_argument
 from pytest_kernelpro.capture.tensors import extent, is_plain, leaves, same_bits
 from pytest_kernelpro.measure.backward import Form, incoming_gradients
-from pytest_kernelpro.verify.runner import GONE, GRADIENT, NEW_TENSOR
-
-_log = logging.getLogger(__name__)
+from pytest_kernelpro.verify.runner import GONE, GRADIENT, NEW_TENSOR, Request
 
 
 @dataclass
@@ -66,12 +64,14 @@ def left_behind(before: dict[str, Any], after: dict[str, Any]) -> tuple[dict[str
 
 
 def gradients(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
-    """Of a random weighting of the outputs, which is the same in every process and data type."""
-    return backward(outputs, inputs, seed)[0]
+    """Of a random weighting of the outputs, which is the same in every process and data type. Empty if it raises."""
+    with contextlib.suppress(RuntimeError):
+        return backward(outputs, inputs, Request(seed=seed))[0]
+    return {}
 
 
 def backward(
-    outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], seed: int, *, odd: bool = False
+    outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor], request: Request
 ) -> tuple[dict[str, torch.Tensor], bool]:
     """The gradients, and whether the pass overwrote one that it was given, which other branches of a model share."""
     attached = [tensor for tensor in outputs.values() if tensor.requires_grad]
@@ -79,15 +79,11 @@ def backward(
         return {}, False
 
     def weighting() -> list[torch.Tensor]:
-        return incoming_gradients(map(Form.of, attached), seed, odd=odd)
+        return incoming_gradients(map(Form.of, attached), request.seed, odd=request.odd_backward)
 
-    try:
-        for keeps_graph in (True, False) if odd else (False,):
-            given = weighting()
-            found = torch.autograd.grad(attached, list(inputs.values()), given, keeps_graph, materialize_grads=True)
-    except Exception:  # it has no backward; the judge sees whether the original has
-        _log.debug("the backward pass raised", exc_info=True)
-        return {}, False
+    for keeps_graph in (True, False) if request.second_backward else (False,):
+        given = weighting()
+        found = torch.autograd.grad(attached, list(inputs.values()), given, keeps_graph, materialize_grads=True)
     is_overwritten = not all(map(same_bits, given, weighting()))
     return {GRADIENT + name: gradient for name, gradient in zip(inputs, found, strict=True)}, is_overwritten
 

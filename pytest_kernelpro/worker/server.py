@@ -15,6 +15,7 @@ from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_ar
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast
 from pytest_kernelpro.capture.torch_adapter import hold_stream
+from pytest_kernelpro.errors import tells_of_full_memory
 from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, counts_the_host, start_call
 from pytest_kernelpro.measure.work import size_in_bytes
@@ -176,11 +177,15 @@ class Server:
                 written = {
                     name: t for name, t in tensors_in(inputs).items() if t.grad_fn and name not in differentiable
                 }
-                with guards.mode if guards else ExitStack():
-                    found, is_overwritten = backward(
-                        outputs.tensors | written, differentiable, request.seed, odd=request.odd_backward
-                    )
-                further |= found
+                try:
+                    with guards.mode if guards else ExitStack():
+                        found, is_overwritten = backward(outputs.tensors | written, differentiable, request)
+                    further |= found
+                except Exception as error:  # it may have none; the judge sees whether the original has
+                    if tells_of_full_memory(str(error)):
+                        raise
+                    _log.debug("the backward pass raised", exc_info=True)
+                    reply["backward_error"] = raised.described(error, self._project).line
             reply |= self._export(outputs.tensors | outputs.gradients | further) if further else {}
         if is_overwritten:
             faults["overwritten-gradient"] = "overwrites the gradient that its backward pass is given"

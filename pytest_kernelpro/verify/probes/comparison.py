@@ -11,7 +11,7 @@ import torch
 from pytest_kernelpro.capture.call import Inputs
 from pytest_kernelpro.errors import WorkerError
 from pytest_kernelpro.verify import tolerance, widening
-from pytest_kernelpro.verify.judge import lost_format, other_structure, side_effect
+from pytest_kernelpro.verify.judge import lost_format, missing, other_structure, side_effect
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.probes.probe import Probe, Results
 from pytest_kernelpro.verify.runner import Request, Run
@@ -33,6 +33,16 @@ class Difference:
     # Whether it leaves the result as good as the original's.
     is_harmless: bool = False
     is_raised: bool = False
+
+
+# Only a global setting, which no patch may change, lifts this refusal. Without the exception no norm could be compiled.
+_DONATED = "compiled with non-empty donated buffers"
+_NO_SECOND_PASS = Difference(
+    "`retain_graph=True` raises, as under any `torch.compile` whose backward pass reuses what was saved for it. "
+    "Callers that need it can set `torch._functorch.config.donated_buffer = False`",
+    is_silent=False,
+    is_harmless=True,
+)
 
 
 @dataclass(frozen=True)
@@ -120,8 +130,8 @@ class Comparer:
         other_type = None
         for name, wanted in own.items():
             if name not in got:
-                why = ", since the backward pass raises" if widening.is_gradient(name) and run.tracked else ""
-                return Difference(f"{name} is missing{why}")
+                is_refused = question.request.second_backward and _DONATED in run.backward_error
+                return _NO_SECOND_PASS if is_refused else Difference(missing(name, run))
             if got[name].shape != wanted.shape:
                 return Difference(f"{name} has shape {tuple(got[name].shape)}, not {tuple(wanted.shape)}")
             if got[name].dtype != wanted.dtype:

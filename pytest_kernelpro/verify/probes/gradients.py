@@ -1,5 +1,6 @@
 """Calls that need gradients, whether or not the test does."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterator
@@ -22,8 +23,8 @@ def _probes(prober: Prober) -> Iterator[Probe]:
     everything = functools.partial(needing, names, inputs)
     yield Probe("inputs that need a gradient", everything, WITH_GRADIENTS)
     # As `result.sum().backward(retain_graph=True)` makes them.
-    odd = Request(gradients=True, tracked=True, odd_backward=True)
-    yield Probe("a second backward pass, from a broadcast gradient", everything, odd)
+    yield Probe("a broadcast gradient", everything, dataclasses.replace(WITH_GRADIENTS, odd_backward=True))
+    yield Probe("a second backward pass", everything, dataclasses.replace(WITH_GRADIENTS, second_backward=True))
     # A guard may look at some of them only. Arguments come last among the names.
     alone = representatives(names)[-_MOST_ALONE:]
     for name in alone if len(names) > 1 else ():
