@@ -74,11 +74,14 @@ class Oracle:
         self.changed_by_original: frozenset[str] = frozenset()
         self._random: bool | None = None
         self._cancelled: set[str] | None = None
+        # For results that cancel on the test's own values only, their size on others.
+        self._usual_sizes: dict[str, Error] | None = None
 
     def for_a_probe(self, hidden: HiddenInputs, policy: Policy) -> "Oracle":
         """For one call of another kind, of which the reference knows nothing."""
         oracle = Oracle(self.original, hidden, policy, has_reference=False, opaque=self.is_opaque)
         oracle._is_for_a_probe, oracle.changed_by_original = True, self.changed_by_original
+        oracle._usual_sizes = self._usual_sizes or {}
         return oracle
 
     def describe(self) -> str:
@@ -164,7 +167,8 @@ class Oracle:
         without_tensors = dataclasses.replace(run, outputs={}, changed={})
         # A fused backward pass loses small values to cancellation, and an exponential to the rounding that is allowed.
         keeps_them = request.poison is not None and not (kind == "extreme" and self.policy.precision)
-        forward = (name for name in expected if keeps_them and not widening.is_gradient(name))
+        exempt = {*filter(widening.is_gradient, expected), *(self._usual_sizes or ())}
+        forward = (name for name in expected if keeps_them and name not in exempt)
         small = {name: each for name in forward if (each := SmallValues.of(expected[name], own[name]))}
         return Answer(inputs, request, without_tensors, expected, may_change, repeats_exactly, small)
 
@@ -215,6 +219,11 @@ class Oracle:
         if self._cancelled is None:  # on the test's own inputs
             self._cancelled = {name for name in gradients if widening.is_cancelled(expected[name])}
         expected |= {name: widening.for_noise(expected[name]) for name in gradients & self._cancelled}
+        if self._usual_sizes is None:
+            lost = {name for name in truths.keys() - self._cancelled if self._unfit(expected[name], own[name])}
+            self._usual_sizes = self._sizes_on_new_values(lost, request, may_change) if lost else {}
+        for name in truths.keys() & self._usual_sizes.keys():
+            expected[name] = widening.at_a_size_of(expected[name], self._usual_sizes[name])
         may_be_unfit = gradients if kind == "extreme" else self._cancelled
         for name in truths:
             if name not in may_be_unfit and (problem := self._unfit(expected[name], own[name])):
@@ -248,6 +257,14 @@ class Oracle:
             if name not in truths and tolerance.has_specials(own[name]):
                 expected[name] = dataclasses.replace(expected[name], overflows=True)
         return widening.for_extreme_gradients(expected, own, inputs)
+
+    def _sizes_on_new_values(self, names: set[str], request: Request, may_change: frozenset[str]) -> dict[str, Error]:
+        """Without those that fp64 has no answer to there either, such as the rounding error that Kahan's sum keeps."""
+        inputs = self.hidden.signed()
+        own = results(self.original.run(inputs, request), inputs, may_change)
+        truths = self._truths(own, inputs, request, may_change)
+        found = {name: self._expected(own[name], truths[name]) for name in names & truths.keys()}
+        return {name: each.scale for name, each in found.items() if not self._unfit(each, own[name])}
 
     def _finite(self, own: dict[str, torch.Tensor]) -> dict[str, Expected]:
         inexact = {name: result for name, result in own.items() if tolerance.is_inexact(result)}

@@ -39,6 +39,11 @@ def for_noise(expected: Expected) -> Expected:
     return dataclasses.replace(expected, slack=_REORDERED)
 
 
+def at_a_size_of(expected: Expected, size: Error) -> Expected:
+    """Terms that cancel leave the rounding of their own size, as in the mean of values that were just centred."""
+    return dataclasses.replace(expected, scale=tolerance.worst([expected.scale, size]))
+
+
 def at_least(expected: Expected, error: Error) -> Expected:
     """A jump in the function can make one measurement huge, which must not open the bound to anything."""
     cap, scale = tolerance.MOST_RELATIVE_ERROR, expected.scale
