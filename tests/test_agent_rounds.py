@@ -46,7 +46,9 @@ def test_the_skills_own_examples_give_a_verified_patch(project):
 
     assert checked["format"] == 1 and [each["verdict"] for each in checked["replies"]] == ["compiles", "missing"]
     assert [(each["reply"], each["outcome"]) for each in told["replies"]] == [(first["reply"], "faster")]
-    assert told["patch"]["speedup"] > 1 and project.command("git", "apply", told["patch"]["path"]).returncode == 0
+    patch = told["patch"]
+    assert 1 < patch["low"] <= patch["speedup"] <= patch["high"] and patch["new_us"] < patch["old_us"]
+    assert patch["objective"] == "speed" and project.command("git", "apply", patch["path"]).returncode == 0
     assert re.search(r"# Times of this version\n.*\n- mm: ", project.read(told["prompts"][1]["prompt"]))
     assert "kernel.py has changed since" in kernelpro(project, "check", status=4)
 

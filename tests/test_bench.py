@@ -207,3 +207,8 @@ def test_an_agents_reply_becomes_a_finished_tasks_result(project, monkeypatch, c
     assert main([*command, "--tell"]) == 0
 
     assert "| agent |" in project.read("reports/bench/bench.md")
+
+    monkeypatch.setattr("pytest_kernelpro.bench.suite.run_pytest", lambda *_: 3)
+    assert main([*command, "--ask", "1"]) == 1
+    assert "suite/1_slow: pytest exited with 3" in capsys.readouterr().out
+    assert main(command) == 0 and "| agent |" in project.read("reports/bench/bench.md")

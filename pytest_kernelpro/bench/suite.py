@@ -87,7 +87,7 @@ class Suite:
             with memory.holding_largest(waiting) as task:
                 outlook = outlooks[task]
                 if self.ask and not self.tell:
-                    self._only_ask(task)
+                    done[task.name, task.digest] = self._only_ask(task, done[task.name, task.digest])
                     return
                 row, was_cramped = self._run(task, outlook)
             if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
@@ -112,10 +112,12 @@ class Suite:
     def _flags(self) -> list[str]:
         return [f"--kernelpro-ask={self.ask}"] * bool(self.ask) + ["--kernelpro-tell"] * self.tell
 
-    def _only_ask(self, task: Task) -> None:
+    def _only_ask(self, task: Task, row: Row) -> Row:
+        """A failure is for this run's exit status alone: the task's stored result still holds."""
         project = self.project_of(task)
         if status := run_pytest(project, self._flags()):
             self.say(f"{task.name}: pytest exited with {status}; see {project / LOG}")
+        return dataclasses.replace(row, failed=bool(status))
 
     def open_prompts(self, tasks: Sequence[Task]) -> list[Path]:
         folders = (self.project_of(task) / REPORT / PROMPT_FOLDER for task in tasks)

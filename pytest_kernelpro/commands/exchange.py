@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_kernelpro.commands import Commands, add_json_flag, positive, print_json, refuse_pytest_options
 from pytest_kernelpro.errors import ConfigError
-from pytest_kernelpro.model import Search, TestResult
+from pytest_kernelpro.model import Search, TestResult, Win
 from pytest_kernelpro.prompt_files import PROMPT_FOLDER, PROMPT_SUFFIX, REPLY_SUFFIX
 
 
@@ -47,11 +47,15 @@ def _kernel(result: TestResult, search: Search, folder: Path) -> dict[str, Any]:
         | {key: getattr(candidates[number], key) for key in ("id", "outcome", "speedup", "reason", "details")}
         for name, number in search.answered.items()
     ]
-    win = search.win
-    patch = win and {"path": os.path.relpath(folder / win.patch_file), "speedup": win.comparison.speedup}
+    patch = search.win and _patch(search.win, folder)
     prompts = [folder / PROMPT_FOLDER / f"{name}{PROMPT_SUFFIX}" for name in search.awaited]
     told = {"summary": search.summary, "replies": verdicts, "patch": patch, "notes": search.notes}
     return _asked(result.id, search.kernel, prompts) | told
+
+
+def _patch(win: Win, folder: Path) -> dict[str, Any]:
+    times = {key: getattr(win.comparison, key) for key in ("speedup", "low", "high", "old_us", "new_us")}
+    return {"path": os.path.relpath(folder / win.patch_file), "objective": win.objective, **times}
 
 
 def _asked(test: str, kernel: str, prompts: list[Path]) -> dict[str, Any]:
