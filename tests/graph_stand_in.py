@@ -19,9 +19,15 @@ class Graph(TorchDispatchMode):
         self._steps = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = args[0] if operator._schema.is_mutable else operator(*args, **kwargs or {})
-        if not operator.is_view:
-            self._steps.append((operator, _memory_of((args, kwargs or {}, result))))
+        kwargs = kwargs or {}
+        if operator.is_view:
+            return operator(*args, **kwargs)
+        if torch.Tag.data_dependent_output in operator.tags:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        # On copies, since a batch norm's schema does not say that it writes its running statistics.
+        copies = tree_map_only(torch.Tensor, torch.clone, args)
+        result = args[0] if operator._schema.is_mutable else operator(*copies, **kwargs)
+        self._steps.append((operator, _memory_of((args, kwargs, result))))
         return result
 
     def replay(self):
@@ -29,7 +35,8 @@ class Graph(TorchDispatchMode):
         for operator, (args, kwargs, result) in self._steps:
             made = operator(*args, **kwargs)
             for old, new in zip(tree_leaves(result), tree_leaves(made), strict=True):
-                old.copy_(new)
+                if old is not None:
+                    old.copy_(new)
 
 
 @contextlib.contextmanager

@@ -110,6 +110,67 @@ def test_a_replay_follows_the_tensors_of_a_layer_that_is_read_whole(patched, rep
     assert len(replays) == 1
 
 
+def tokens():
+    return torch.randint(50, (3, 5), device=DEVICE)
+
+
+def encoder(names):
+    return names["Encoder"]().to(DEVICE)
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def last(model):
+    return model.transformer.layers[1]
+
+
+# With how many of the next five calls are replayed.
+CHANGES = {
+    "nothing": (lambda model: None, 5),
+    "a-weight-in-place": (lambda model: last(model).linear1.weight.mul_(2), 5),
+    "another-weight": (lambda model: setattr(last(model).linear1, "bias", None), 3),
+    "a-switch": (lambda model: setattr(last(model), "norm_first", True), 3),
+    "a-number": (lambda model: setattr(last(model).norm1, "eps", 0.5), 3),
+    "a-momentum": (lambda model: setattr(model.norm, "momentum", 0.5), 3),
+    "an-activation": (lambda model: setattr(last(model), "activation", torch.tanh), 3),
+    "a-layer-of-pytorchs": (lambda model: setattr(last(model), "norm1", torch.nn.Tanh()), 3),
+    "a-layer-of-the-users": (lambda model: setattr(last(model), "norm1", Counting()), 0),
+    "a-function-of-the-users": (lambda model: setattr(last(model), "activation", Counting().forward), 0),
+    "a-replaced-forward": (lambda model: setattr(last(model).norm1, "forward", torch.tanh), 0),
+    "a-hook": (lambda model: last(model).norm1.register_forward_hook(lambda *args: -args[2]), 0),
+    "an-average-over-all-batches": (lambda model: setattr(model.norm, "momentum", None), 0),
+    "an-embedding-that-rescales-itself": (lambda model: setattr(model.embedding, "max_norm", 1.0), 0),
+}
+
+
+@pytest.mark.parametrize(("change", "replayed"), CHANGES.values(), ids=CHANGES)
+def test_pytorchs_own_layers_are_replayed_with_their_state_and_settings(patched, replays, change, replayed):
+    ours, theirs = patched(encoder, tokens()), encoder(ORIGINAL)
+    theirs.load_state_dict(ours.state_dict())
+
+    def replays_in_five_calls():
+        replays.clear()
+        inputs = [tokens() for _ in range(5)]
+        torch.testing.assert_close([ours(x) for x in inputs], [theirs(x) for x in inputs], rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+        return len(replays)
+
+    assert replays_in_five_calls() == 3
+    change(ours), change(theirs)
+    assert replays_in_five_calls() == replayed
+
+
+def test_a_layer_with_a_padding_mask_gets_no_graph(patched):
+    with pytest.raises(ProposerError, match=r"self\.transformer may read its padding mask on the host"):
+        patched(encoder, tokens(), tokens() == 0)
+
+
 def test_whoever_watches_the_launches_sees_them(patched, replays, monkeypatch):
     layers, x = patched(stack, normal(4, 32)), normal(4, 32)
     for _ in range(3):
@@ -217,8 +278,8 @@ torch.nn.Module._call_impl = lambda *args, **kwargs: (time.sleep(0.0005), call(*
 """
 
 
-def searched(project, conftest=""):
-    project.write("decoding.py", SOURCE.read_text()).write("test_kernel.py", TEST.format(device=DEVICE))
+def searched(project, conftest="", test=TEST):
+    project.write("decoding.py", SOURCE.read_text()).write("test_kernel.py", test.format(device=DEVICE))
     if DEVICE == "cpu":
         project.write("graph_stand_in.py", Path(graph_stand_in.__file__).read_text())
         project.write("conftest.py", ON_A_CPU + conftest).configure("budget = 0.001")
@@ -236,6 +297,40 @@ def test_a_search_verifies_the_graph_on_the_wall_clock_for_every_shape(project):
     assert ", on the wall clock" in outcome.output
     assert "reduce-overhead" in project.read("reports/kernelpro/index.html")
     assert project.command("git", "apply", project.patches[0]).returncode == 0
+
+
+WITH_STATE = """
+import pytest, torch
+from decoding import Normed
+
+@pytest.mark.kernelpro(optimize=True, counters=False, max_candidates=1, assume=["same-dtype", "finite"])
+def test_stack(kernelpro):
+    with torch.no_grad():
+        assert kernelpro(Normed().to({device!r}), torch.randn(8, 32, device={device!r})).any()
+"""
+
+
+def test_a_search_verifies_a_graph_that_moves_running_statistics(project):
+    outcome, test = searched(project, test=WITH_STATE)
+
+    win = test["searches"][0]["win"]
+    assert win and win["proposer"] == "graphs", outcome.output
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it spoils the stand-in")
+def test_a_replay_that_leaves_running_statistics_behind_is_rejected(project):
+    spoilt = """
+def replay(self, replay=graph_stand_in.Graph.replay):
+    (statistics,) = [args[3] for operator, (args, _, _) in self._steps if "batch_norm" in str(operator)]
+    before = statistics.clone()
+    replay(self)
+    statistics.copy_(before)
+
+graph_stand_in.Graph.replay = replay
+"""
+    outcome, test = searched(project, spoilt, WITH_STATE)
+
+    assert "running_mean" in test["candidates"][-1]["reason"] and not project.patches, outcome.output
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it spoils the stand-in")

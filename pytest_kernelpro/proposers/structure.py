@@ -105,7 +105,7 @@ class Structure:
         else:
             state = {"libraries": [], "choices": dict.fromkeys(self._plan([]).regions, EAGER)}
         replay, launches = Replay(self._traced), self._plan(state["libraries"]).launches
-        if launches < _LEAST_SAVING * replay.launches:
+        if launches < _LEAST_SAVING * replay.launches and not replay.called:  # one layer may make any number
             raise ProposerError(
                 f"it takes {counted(launches, 'step')} once fused, and a graph with its copies {replay.launches}"
             )

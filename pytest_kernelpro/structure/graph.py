@@ -97,6 +97,10 @@ def has_effect(node: Node) -> bool:
     return bool(node.meta.get("effect"))
 
 
+def is_random(node: Node) -> bool:
+    return bool(node.meta.get("random"))
+
+
 def operator_of(node: Any) -> str:
     """One name for a function, its method and its operator: `torch.mul`, `x.mul` and `*` are all "mul"."""
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):

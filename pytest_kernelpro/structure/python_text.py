@@ -95,6 +95,8 @@ class Names:
             *reserved,
         }
         self._given: dict[Node, str] = {}
+        # By path, the layers that are called through a variable.
+        self.layers: dict[str, str] = {}
 
     def fresh(self, wanted: str) -> str:
         stem = re.sub(r"_\d+$", "", wanted).strip("_") or "value"
@@ -133,7 +135,7 @@ class Names:
         if node.op == "call_method":
             callee = f"{args.pop(0)}.{target}"
         elif node.op == "call_module":
-            callee = str(target)
+            callee = self.layers.get(str(target), str(target))
         elif not (callee := getattr(target, "patch_name", "") or _public_names().get(id(target), "")):
             raise Untraceable(f"it calls {target}, which has no public name in PyTorch")
         return f"{callee}({', '.join([*args, *(f'{key}={literal(arg, self)}' for key, arg in node.kwargs.items())])})"

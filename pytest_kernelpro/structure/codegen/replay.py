@@ -1,7 +1,9 @@
 """Running a traced call's steps from a CUDA graph, so that the host launches once."""
 
+import inspect
 import math
 
+from torch import nn
 from torch.fx import Node
 
 from pytest_kernelpro.capture.tensors import leaves
@@ -9,13 +11,18 @@ from pytest_kernelpro.structure import aliases
 from pytest_kernelpro.structure.codegen.fused import size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import as_tuple
 from pytest_kernelpro.structure.codegen.region import parameter_name
-from pytest_kernelpro.structure.graph import Traced, Untraceable, has_effect, is_tensor, shape_of
+from pytest_kernelpro.structure.graph import Traced, Untraceable, example, is_random, is_tensor, shape_of
 from pytest_kernelpro.structure.python_text import Names
 
 # A larger argument, such as a weight or a cache, is read where it lies.
 _MOST_COPIED_BYTES = 1 << 20
 # Arguments that many times as large as the traced ones keep the GPU busy, and their graphs would hold much memory.
 _MOST_GROWTH = 4
+
+
+def _takes_a_padding_mask(call: Node) -> bool:
+    given = inspect.signature(call.meta["module"].forward).bind(*call.args, **call.kwargs).arguments
+    return any(name.endswith("padding_mask") and value is not None for name, value in given.items())
 
 
 class Replay:
@@ -25,8 +32,13 @@ class Replay:
         nodes = list(traced.graph.nodes)
         if traced.trains:
             raise Untraceable("it needs gradients")
-        if any(has_effect(node) and not aliases.is_write(node) for node in nodes):
-            raise Untraceable("it draws random numbers, or calls a layer whose settings no guard reads")
+        if any(map(is_random, nodes)):
+            raise Untraceable("it draws random numbers")
+        calls = [node for node in nodes if node.op == "call_module"]
+        if padded := next(filter(_takes_a_padding_mask, calls), None):
+            raise Untraceable(f"{padded.target} may read its padding mask on the host")
+        # The paths of the layers that are called as they are.
+        self.called = list(dict.fromkeys(str(node.target) for node in calls))
         returned = [each for each in leaves(nodes[-1].args[0], "").values() if isinstance(each, Node)]
         owners = [aliases.owner_of(node) for node in returned]
         if len(set(owners)) < len(owners) or any(map(aliases.is_given, owners)):
@@ -38,18 +50,22 @@ class Replay:
         small = (node for node in self._arguments if size_in_bytes(node) <= _MOST_COPIED_BYTES)
         self._copied = [node for node in small if node not in self._written]
         self._held = [node for node in tensors if node not in self._copied]
-        self._numbers = [node for node in given if not is_tensor(node)]
+        self._layers = [node for node in given if isinstance(example(node), nn.Module)]
+        self._numbers = [node for node in given if node not in (*tensors, *self._layers)]
         # The copies in, the graph, and the copies out.
         self.launches = len(self._copied) + 1 + len(returned)
 
     def parameters(self, names: Names) -> str:
         """Of the function that runs the steps. It names them in `names`."""
-        given = (*self._copied, *self._held, *self._numbers)
-        return ", ".join(names.give(node, names.fresh(parameter_name(node))) for node in given)
+        given = (*self._copied, *self._held, *self._numbers, *self._layers)
+        named = [names.give(node, names.fresh(parameter_name(node))) for node in given]
+        names.layers = {path: names.fresh(path.rpartition(".")[2].partition("[")[0]) for path in self.called}
+        return ", ".join((*named, *names.layers.values()))
 
     def lines(self, steps: str) -> list[str]:
         """For the guarded function, where `steps` is the name of the other."""
         groups = [[str(node.target) for node in group] for group in (self._copied, self._held, self._numbers)]
+        groups.append([*(str(node.target) for node in self._layers), *self.called])
         written = [str(node.target) for node in self._written]
         replayed = f"return _replayed({steps}, {', '.join(map(as_tuple, (*groups, written)))})"
         sized = self._copied or self._arguments

@@ -36,7 +36,8 @@ def summary(value: Any) -> Any:
 def _is_traced_through(module: nn.Module) -> bool:
     package, _, file = type(module).__module__.rpartition(".")
     is_plain = package == "torch.nn.modules" and file in _PLAIN_FILES and not isinstance(module, nn.MultiheadAttention)
-    return is_plain or not package.startswith("torch")
+    only_looks_up = type(module) is nn.Embedding and vars(module)["max_norm"] is None
+    return is_plain or only_looks_up or not package.startswith("torch")
 
 
 class GraphBuilder(Protocol):

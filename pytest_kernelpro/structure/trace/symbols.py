@@ -33,6 +33,12 @@ def place_of_call() -> tuple[FrameType, int]:
     return frame, frame.f_lasti
 
 
+def _is_a_layers_tuple(node: Any) -> bool:
+    """Such as an LSTM's. Its length follows from the layer's class, which is guarded."""
+    is_part = node.target is operator.getitem and _is_a_layers_tuple(node.args[0])
+    return isinstance(example(node), tuple) and (node.op == "call_module" or is_part)
+
+
 class Symbol:
     """Stands for a tensor, a size or a tuple of them while the function runs."""
 
@@ -73,8 +79,8 @@ class Symbol:
         return int(self.tracer.record(len, (self,), {}))
 
     def __iter__(self) -> Iterator[Any]:
-        is_rank = isinstance(example(self.node), torch.Size)
-        return iter([self[index] for index in range(len(example(self.node)) if is_rank else len(self))])
+        is_fixed = isinstance(example(self.node), torch.Size) or _is_a_layers_tuple(self.node)
+        return iter([self[index] for index in range(len(example(self.node)) if is_fixed else len(self))])
 
     def __bool__(self) -> bool:
         return bool(self._settled())
