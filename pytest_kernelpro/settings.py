@@ -22,7 +22,16 @@ CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 MAX_FILE_BYTES = 4 << 20
 BUILT_IN_PROPOSERS = ("tuner", "fusion", "structure", "fixes")
 PROPOSERS = (*BUILT_IN_PROPOSERS, "claude", "command")
-ASSUMPTIONS = ("finite", "no-grad", "same-dtype", "same-rank", "non-empty", "contiguous")
+# Each value of `assume`, in words.
+PROMISES = {
+    "finite": "inputs hold no NaN or infinity",
+    "no-grad": "no caller needs a gradient that the test does not",
+    "same-dtype": "callers use the test's data types",
+    "same-rank": "callers use the test's ranks",
+    "non-empty": "no input is empty",
+    "contiguous": "inputs are contiguous, or laid out as the test's are",
+}
+ASSUMPTIONS = tuple(PROMISES)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,14 @@ def test_hidden_inputs_keep_indices_masks_and_offsets_valid():
     assert len({variant["args[0]"].shape for variant in made.values()}) > 4
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2])
+def test_hidden_inputs_in_8_bits_stay_finite(dtype):
+    quantised = (torch.rand(64, 48).mul(2).sub(1) * torch.finfo(dtype).max).to(dtype)
+
+    for variant in HiddenInputs({"args[0]": quantised}).all():
+        assert variant.make()["args[0]"].float().isfinite().all(), variant.name
+
+
 def noisy_pairs(draw, ratio, count=100):
     """The machine drifts by 16%, as a GPU's clock does, and each call has 1% of noise and rare spikes."""
     drift = [100 * draw.uniform(1, 1.16) for _ in range(count)]
@@ -151,6 +159,14 @@ def verify(original, candidate, *arguments):
 
 def tracked(*shape):
     return torch.randn(shape, requires_grad=True)
+
+
+def test_a_product_may_overflow_in_fp16_where_the_original_does():
+    inputs = torch.randn(2, 8, 64).half()
+
+    assert "very large values" in verify(torch.mul, torch.mul, *inputs).tried
+    with pytest.raises(Wrong, match="NaN or infinity in other places"):
+        verify(torch.mul, lambda a, b: (a * b).nan_to_num(), *inputs)
 
 
 def attention(q, k, v):

@@ -18,6 +18,7 @@ from pytest_kernelpro.optimise.observation import times_in
 from pytest_kernelpro.patch import read_source
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.settings import PROMISES
 from pytest_kernelpro.wording import duration
 
 # Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
@@ -77,6 +78,7 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
         times=times_in(record.timeline),
         other_calls=_other_calls(check, record, callers) if callers else (),
         reference=reference_in_words(reference, project) if reference else "",
+        promises=tuple(PROMISES[name] for name in check.watch.settings.assume),
     )
 
 

@@ -47,6 +47,8 @@ class Problem:
     yardsticks_us: dict[str, float] = field(default_factory=dict)
     # Whether a call waits for the GPU, or copies from or to the host.
     involves_the_host: bool = False
+    # The marker's `assume`, in words.
+    promises: tuple[str, ...] = ()
 
     @property
     def function(self) -> ast.FunctionDef | None:

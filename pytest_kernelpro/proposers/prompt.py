@@ -185,6 +185,8 @@ def _task(problem: Problem) -> str:
     lines += ["The test calls it with:", *(f"- {line}" for line in problem.inputs)]
     if problem.other_calls:
         lines += [_OTHER_CALLS, *(f"- {line}" for line in problem.other_calls)]
+    if problem.promises:
+        lines += [f"You may take this for granted, whatever the rules above say: {'; '.join(problem.promises)}."]
     if problem.times:
         lines += ["", "# Times of the original", *_times(problem, problem.times)]
     if yardsticks := sorted(problem.yardsticks_us.items(), key=lambda item: item[1]):

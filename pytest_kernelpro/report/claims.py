@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_kernelpro.model import COMPILE, Candidate, Comparison, Energy, Estimate, Finding, TestResult, Win
+from pytest_kernelpro.settings import PROMISES
 from pytest_kernelpro.wording import code_ranges, counted, duration, size
 
 Tone = Literal["bad", "warn", "good", "plain"]
@@ -29,14 +30,6 @@ _GAPS_OF_A_GRAPH = (
     "The memory that its CUDA graphs keep is not in the peak.",
     "Other types, ranks and settings of a module were tried in single calls, which are not replayed.",
 )
-_ASSUMED = {
-    "finite": "inputs hold no NaN or infinity",
-    "no-grad": "no caller needs a gradient that the test does not",
-    "same-dtype": "callers use the test's data types",
-    "same-rank": "callers use the test's ranks",
-    "non-empty": "no input is empty",
-    "contiguous": "inputs are contiguous, or laid out as the test's are",
-}
 
 
 @dataclass(frozen=True)
@@ -180,7 +173,7 @@ def timings(win: Win) -> list[tuple[str, str, str]]:
 
 
 def assumptions(win: Win) -> str:
-    return "; ".join(_ASSUMED.get(name, name) for name in win.verification.assumed)
+    return "; ".join(PROMISES.get(name, name) for name in win.verification.assumed)
 
 
 def _tests_run(win: Win) -> str:

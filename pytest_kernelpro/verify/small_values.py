@@ -39,8 +39,9 @@ class SmallValues:
         limit = max(_SHARE, _ROUNDINGS * max(kind.eps, allowed)) * truth.abs() + _TIMES_THE_ORIGINALS * typical[group]
         if allowed > kind.eps:  # terms that may be rounded further leave their error in a sum that cancels
             limit += 2 * allowed * expected.scale.rms
-        # Zeros, and values near underflow, have no digits to lose.
-        return cls(truth, limit.masked_fill(truth.abs() < max(_LEAST, kind.tiny), torch.inf))
+        # Zeros, values near underflow, and those on which the original overflows have no digits to lose.
+        has_none = (truth.abs() < max(_LEAST, kind.tiny)) | ~_sample(own).isfinite()
+        return cls(truth, limit.masked_fill(has_none, torch.inf))
 
     def mismatch(self, result: torch.Tensor) -> str | None:
         error = (_sample(result) - self.truth).abs()

@@ -132,8 +132,8 @@ class HiddenInputs:
         for name in names:
             tensor = inputs[name]
             values = without_broadcast(tensor.detach())
-            values = change(values.float() if values.is_floating_point() and values.element_size() == 1 else values)
-            values = values.to(tensor.dtype)
+            is_8_bit = values.is_floating_point() and values.element_size() == 1
+            values = (_saturated(change(values.float()), values.dtype) if is_8_bit else change(values)).to(tensor.dtype)
             same_layout = (
                 values.stride() == tensor.stride() and values.shape == tensor.shape and not tensor.storage_offset()
             )
@@ -289,6 +289,12 @@ class HiddenInputs:
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
         """No two factors are alike, as they would be at a clamp: ties leave an order open."""
         return tensor * self.noise(tensor).abs().mul_(0.5).tanh_().mul_(-0.2).add_(1)
+
+
+def _saturated(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Quantised values fill their type's range, and a cast from beyond it gives NaN."""
+    kind = torch.finfo(dtype)
+    return torch.where(values.isinf(), values, values.clamp(kind.min, kind.max))
 
 
 def _uneven(tensor: torch.Tensor) -> torch.Tensor:
