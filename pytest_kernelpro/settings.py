@@ -30,6 +30,7 @@ PROMISES = {
     "same-rank": "callers use the test's ranks",
     "non-empty": "no input is empty",
     "contiguous": "inputs are contiguous, or laid out as the test's are",
+    "same-sign": "a floating-point argument that is never negative in the test, or never positive, stays so",
 }
 ASSUMPTIONS = tuple(PROMISES)
 

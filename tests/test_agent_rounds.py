@@ -57,7 +57,7 @@ def test_a_prompt_has_the_times_and_each_failure_comes_back_with_its_place(proje
     project.copy("candidates/product").write(
         "test_other.py", f"import torch\nfrom kernel import product\n{OTHER_SHAPE}"
     )
-    project.edit("test_kernel.py", "torch.matmul", "lambda a, b: a.mm(b)").configure('assume = ["finite"]')
+    project.edit("test_kernel.py", "torch.matmul", "lambda a, b: a.mm(b)").configure('assume = ["finite", "same-sign"]')
     failures = {
         BUILDS.format("captured", "capture_output=True"): "captured. was not declared.*, at kernel.py:4",
         BUILDS.format("printed", ""): "the compiler said: .*printed. was not declared",
@@ -76,7 +76,7 @@ def test_a_prompt_has_the_times_and_each_failure_comes_back_with_its_place(proje
     first = prompts[0].read_text()
     assert re.search(r"- mm: .* in 256 calls", first) and re.search(r"best first\n- the reference: \d", first)
     assert "- float32[3, 8] with strides (1, 3), b=float32[8, 2]: " in first and "\nlambda a, b: a.mm(b)\n" in first
-    assert re.search(r"for granted.*: inputs hold no NaN or infinity\.\n", first)
+    assert re.search(r"for granted.*: inputs hold no NaN or infinity; \S.* is never negative", first)
     assert "fuse the chain" in first and "optimize=True" not in first and "backward pass is timed" not in first
     for number, said in enumerate(failures.values(), 1):
         assert re.search(rf"-{number}.reply.md is #{number}, \w+: .*{said}", outcome.output), outcome.output

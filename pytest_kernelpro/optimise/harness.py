@@ -21,7 +21,7 @@ from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable
 from pytest_kernelpro.verify.race import Arm, TimedCallCheck
 from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.verify.tolerance import Policy
-from pytest_kernelpro.verify.variants import HiddenInputs
+from pytest_kernelpro.verify.variants import HiddenInputs, signs_in
 from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Job, Worker
@@ -73,6 +73,7 @@ class Harness:
             fixed_layout=record.is_launch,
             choices=choices,
             any_layout="contiguous" not in self.settings.assume,
+            signs=signs_in(record.inputs) if "same-sign" in self.settings.assume else None,
         )
         self.large = is_large(record.inputs)
         self.starts_ahead = len(os.sched_getaffinity(0)) >= MANY_CORES and not self.large

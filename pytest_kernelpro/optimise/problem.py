@@ -19,6 +19,7 @@ from pytest_kernelpro.patch import read_source
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
 from pytest_kernelpro.settings import PROMISES
+from pytest_kernelpro.verify.variants import signs_in
 from pytest_kernelpro.wording import duration
 
 # Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
@@ -78,7 +79,16 @@ def describe(check: Check, record: KernelCall, callers: Callers | None = None) -
         times=times_in(record.timeline),
         other_calls=_other_calls(check, record, callers) if callers else (),
         reference=reference_in_words(reference, project) if reference else "",
-        promises=tuple(PROMISES[name] for name in check.watch.settings.assume),
+        promises=_promises(check.watch.settings.assume, record),
+    )
+
+
+def _promises(assume: tuple[str, ...], record: KernelCall) -> tuple[str, ...]:
+    """A prompt holds no values, so it has to name the arguments that keep their sign."""
+    signs = signs_in(record.inputs) if "same-sign" in assume else {}
+    return (
+        *(PROMISES[name] for name in assume if name != "same-sign"),
+        *(f"{name} is never {'negative' if sign > 0 else 'positive'}" for name, sign in signs.items()),
     )
 
 

@@ -36,12 +36,21 @@ class Variant:
 
 
 class HiddenInputs:
-    """With `fixed_layout`, as for a bare launch whose sizes and strides are arguments, only values change."""
+    """With `fixed_layout`, as for a bare launch whose sizes and strides are arguments, only values change.
+
+    The tensors in `signs` keep that sign through every change.
+    """
 
     def __init__(
-        self, inputs: Inputs, *, fixed_layout: bool = False, choices: Inputs | None = None, any_layout: bool = True
+        self,
+        inputs: Inputs,
+        *,
+        fixed_layout: bool = False,
+        choices: Inputs | None = None,
+        any_layout: bool = True,
+        signs: dict[str, int] | None = None,
     ) -> None:
-        self.base, self.choices = tensors_in(inputs), choices or {}
+        self.base, self.choices, self.signs = tensors_in(inputs), choices or {}, signs or {}
         self._scalars = {} if fixed_layout else {name: v for name, v in inputs.items() if name not in self.base}
         self._fixed_layout, self._any_layout = fixed_layout, any_layout
         # Seeded by the system, so that no proposer can know the values.
@@ -133,7 +142,8 @@ class HiddenInputs:
             tensor = inputs[name]
             values = without_broadcast(tensor.detach())
             is_8_bit = values.is_floating_point() and values.element_size() == 1
-            values = (_saturated(change(values.float()), values.dtype) if is_8_bit else change(values)).to(tensor.dtype)
+            values = _saturated(change(values.float()), values.dtype) if is_8_bit else change(values)
+            values = (values.abs() * self.signs[name] if name in self.signs else values).to(tensor.dtype)
             same_layout = (
                 values.stride() == tensor.stride() and values.shape == tensor.shape and not tensor.storage_offset()
             )
@@ -289,6 +299,18 @@ class HiddenInputs:
     def _rescaled_apart(self, tensor: torch.Tensor) -> torch.Tensor:
         """No two factors are alike, as they would be at a clamp: ties leave an order open."""
         return tensor * self.noise(tensor).abs().mul_(0.5).tanh_().mul_(-0.2).add_(1)
+
+
+def signs_in(inputs: Inputs) -> dict[str, int]:
+    """1 for each floating-point argument that is never negative, and -1 for one that is never positive."""
+    found = {}
+    for name, tensor in tensors_in(inputs).items():
+        if is_argument(name) and tensor.is_floating_point():
+            values = without_broadcast(tensor.detach())
+            values = values.float() if values.element_size() == 1 else values
+            if sign := int((values > 0).any()) - int((values < 0).any()):
+                found[name] = sign
+    return found
 
 
 def _saturated(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -46,7 +46,8 @@ class Prober:
     ) -> None:
         """Every probe is a change to `inputs`. What comes of them is added to `checked`."""
         self._oracle, self._candidate, self._checked = oracle, candidate, checked
-        self.inputs, self.hidden, self.is_opaque = inputs, HiddenInputs(inputs), oracle.is_opaque
+        self.inputs, self.is_opaque = inputs, oracle.is_opaque
+        self.hidden = HiddenInputs(inputs, signs=oracle.hidden.signs)
         self.written = oracle.changed_by_original
         self.source = Source(root)
         # On the test's own inputs.
