@@ -140,6 +140,8 @@ CHANGES = {
     "a-momentum": (lambda model: setattr(model.norm, "momentum", 0.5), 3),
     "an-activation": (lambda model: setattr(last(model), "activation", torch.tanh), 3),
     "a-layer-of-pytorchs": (lambda model: setattr(last(model), "norm1", torch.nn.Tanh()), 3),
+    "a-layer-run-twice": (lambda model: model.transformer.layers.append(last(model)), 3),
+    "a-weight-that-is-no-parameter": (lambda model: vars(last(model).norm1).update(bias=model.norm.weight.data), 0),
     "a-layer-of-the-users": (lambda model: setattr(last(model), "norm1", Counting()), 0),
     "a-function-of-the-users": (lambda model: setattr(last(model), "activation", Counting().forward), 0),
     "a-replaced-forward": (lambda model: setattr(last(model).norm1, "forward", torch.tanh), 0),
@@ -164,6 +166,15 @@ def test_pytorchs_own_layers_are_replayed_with_their_state_and_settings(patched,
     assert replays_in_five_calls() == 3
     change(ours), change(theirs)
     assert replays_in_five_calls() == replayed
+
+
+def test_dropout_inside_a_layer_is_not_replayed(patched, replays):
+    model, x = patched(encoder, tokens()), tokens()
+    last(model).dropout.p = 0.5
+
+    *_, one, other = (model(x) for _ in range(5))
+
+    assert not replays and not torch.equal(one, other)
 
 
 def test_a_layer_with_a_padding_mask_gets_no_graph(patched):
