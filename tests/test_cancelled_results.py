@@ -2,28 +2,19 @@
 
 import pytest
 import torch
+from in_this_process import InThisProcess
 
 from pytest_kernelpro.errors import Wrong
 from pytest_kernelpro.verify.judge import Judge
 from pytest_kernelpro.verify.oracle import Oracle
-from pytest_kernelpro.verify.runner import Run
-from pytest_kernelpro.verify.tolerance import Policy, widened
+from pytest_kernelpro.verify.tolerance import Policy
 from pytest_kernelpro.verify.variants import HiddenInputs
-
-
-class Function:
-    def __init__(self, function):
-        self._function = function
-
-    def run(self, inputs, request):
-        first, second = self._function(*(widened(inputs) if request.precise else inputs).values())
-        return Run({"the result[0]": first, "the result[1]": second}, {})
 
 
 def judged(original, candidate, second):
     hidden = HiddenInputs({"args[0]": torch.randn(64, 512), "parameter": second}, fixed_layout=True)
-    oracle = Oracle(Function(original), hidden, Policy(), has_reference=False, opaque=False)
-    return Judge(oracle).verify(Function(candidate)), oracle.describe()
+    oracle = Oracle(InThisProcess(original), hidden, Policy(), has_reference=False, opaque=False)
+    return Judge(oracle).verify(InThisProcess(candidate)), oracle.describe()
 
 
 def centred(mean):

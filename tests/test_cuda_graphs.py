@@ -147,6 +147,7 @@ CHANGES = {
     "a-replaced-forward": (lambda model: setattr(last(model).norm1, "forward", torch.tanh), 0),
     "a-hook": (lambda model: last(model).norm1.register_forward_hook(lambda *args: -args[2]), 0),
     "an-average-over-all-batches": (lambda model: setattr(model.norm, "momentum", None), 0),
+    "a-norm-across-processes": (lambda model: setattr(last(model), "norm1", torch.nn.SyncBatchNorm(5).to(DEVICE)), 0),
     "an-embedding-that-rescales-itself": (lambda model: setattr(model.embedding, "max_norm", 1.0), 0),
 }
 

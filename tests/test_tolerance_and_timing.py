@@ -5,19 +5,17 @@ import random
 
 import pytest
 import torch
+from in_this_process import InThisProcess
 from torch.nn import functional
 
-from pytest_kernelpro.capture.call import tensors_in
-from pytest_kernelpro.errors import KernelRaised, Wrong
+from pytest_kernelpro.errors import Wrong
 from pytest_kernelpro.measure.paired import compare
 from pytest_kernelpro.verify.judge import Judge
 from pytest_kernelpro.verify.oracle import Oracle
-from pytest_kernelpro.verify.runner import Run
 from pytest_kernelpro.verify.times import Times
-from pytest_kernelpro.verify.tolerance import Policy, calibrated, error_of, widened
+from pytest_kernelpro.verify.tolerance import Policy, calibrated, error_of
 from pytest_kernelpro.verify.variants import HiddenInputs
 from pytest_kernelpro.verify.widening import is_gradient
-from pytest_kernelpro.worker.outputs import gradients
 
 
 def in_order(a, b, step, dtype=torch.float32):
@@ -134,21 +132,6 @@ def test_pairing_cancels_drift(ratio, verdict):
 
 def test_too_few_or_too_noisy_pairs_are_inconclusive():
     assert compare([2.0] * 3, [1.0] * 3).verdict == compare([1.0, 2.0] * 10, [2.0, 1.0] * 10).verdict == "inconclusive"
-
-
-class InThisProcess:
-    def __init__(self, function, given=None):
-        self.function, self.given = function, given or {}
-
-    def run(self, inputs, request):
-        inputs = self.given | (widened(inputs) if request.precise else inputs)
-        try:
-            outputs = {"the result": self.function(*inputs.values())}
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise KernelRaised(str(error)) from None
-        tracked = {name: tensor for name, tensor in tensors_in(inputs).items() if tensor.requires_grad}
-        outputs |= gradients(outputs, tracked, request.seed) if request.gradients else {}
-        return Run({name: tensor.detach() for name, tensor in outputs.items()}, {})
 
 
 def verify(original, candidate, *arguments):

@@ -94,7 +94,7 @@ def may_use_tensor_cores(node: Node, kind: str) -> bool:
 
 def has_effect(node: Node) -> bool:
     """It draws random numbers or calls a module that may keep state, so it has to keep its place."""
-    return bool(node.meta.get("effect"))
+    return is_random(node) or bool(node.meta.get("effect"))
 
 
 def is_random(node: Node) -> bool:

@@ -215,8 +215,7 @@ class Tracer(TorchFunctionMode):
         if not node.all_input_nodes and not any(map(torch.is_tensor, leaves(value, "").values())):
             self.graph.erase_node(node)
             return value
-        draws = any(word in name for word in _RANDOM) or bool(kwargs.get("dropout_p"))
-        node.meta |= {"random": draws, "effect": draws}
+        node.meta["random"] = any(word in name for word in _RANDOM) or bool(kwargs.get("dropout_p"))
         return self.symbol(node, value)
 
     def _detached(self, node: Node) -> Node:
