@@ -4,6 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import io
+import itertools
 import runpy
 import time
 import weakref
@@ -15,7 +16,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_kernelpro import device_lock, tools
+from pytest_kernelpro import tools
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.check import counting, doctor
 from pytest_kernelpro.check.kernel_call import NOT_YET_READ
@@ -26,6 +27,7 @@ from pytest_kernelpro.measure.counters import columns_for, counter_metrics
 from pytest_kernelpro.measure.hot_lines import hot_lines
 from pytest_kernelpro.measure.ncu_output import INSTRUCTION_COLUMNS, LAUNCH_METRICS, parse
 from pytest_kernelpro.model import Finding
+from pytest_kernelpro.worker import recount
 from pytest_kernelpro.worker.recount import WantedCall, count_calls
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -273,22 +275,36 @@ def test_the_child_runs_only_the_wanted_tests_in_the_given_tree(stand_in, projec
     assert not {path.name for path in tree.iterdir()} & {"ran", "reports", ".pytest_cache", "__pycache__"}
 
 
-def test_the_device_is_locked_only_once_the_child_has_made_its_imports(stand_in, project, monkeypatch, tmp_path):
+def test_the_device_is_held_alone_only_while_a_call_is_counted(stand_in, project, monkeypatch, tmp_path):
     stand_in(f'{VERSION}while [ "$1" != --export ]; do shift; done; shift 2; exec "$@"')
-    project.write("test_kernel.py", "def test_wanted():\n    open('ran', 'w')\n")
-    seen = []
+    project.write(
+        "test_kernel.py",
+        """
+        import __main__ as counted
+        def note(what):
+            with open("events", "a") as file:
+                print(what, file=file)
+        note("import")
+        counted._with_profiler = lambda *_: note("count")
+        def test_wanted(kernelpro):
+            kernelpro(note, "call")
+        """,
+    )
 
-    @contextlib.contextmanager
-    def exclusive(_):
-        seen.append((len(list(tmp_path.glob("kernelpro-*/imported"))), (project.root / "ran").exists()))
-        yield
-        seen.append((project.root / "ran").exists())
+    def noting(name):
+        def claim(_):
+            with (project.root / "events").open("a") as file:
+                print(name, file=file)
+            return contextlib.nullcontext()
 
-    monkeypatch.setattr(device_lock, "exclusive", exclusive)
-    wanted = [WantedCall("test_kernel.py::test_wanted", {"call": 1})]
+        return claim
+
+    monkeypatch.setattr(recount, "_CLAIMS", {name: noting(name) for name in recount._CLAIMS})
+    wanted = [WantedCall("test_kernel.py::test_wanted", {"call": 0})]
     count_calls(wanted, project.root, 120, scratch=tmp_path, device=torch.device("cpu"))
 
-    assert seen == [(1, False), True]
+    events = [name for name, _ in itertools.groupby((project.root / "events").read_text().split())]
+    assert events == ["import", "steady", "call", "exclusive", "count", "steady", "idle"]
 
 
 def test_the_doctor_says_how_to_get_counters(stand_in):

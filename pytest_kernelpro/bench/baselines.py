@@ -29,7 +29,7 @@ def main() -> None:
     importlib.import_module("torch._inductor.compile_fx")  # takes seconds, in which others may time
     sys.path.insert(0, "")
     test = runpy.run_path(TEST_FILE)
-    with torch.set_grad_enabled(test["TRAINS"]), device_lock.shared(device):
+    with torch.set_grad_enabled(test["TRAINS"]), device_lock.steady(device):
         model, args, kwargs = test["call"]()
         call = Call(model, tuple(args), kwargs, Project(Path()))
         versions = {"eager_us": model, "compile_us": torch.compile(model)}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import pytest_kernelpro
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Call, copied, name_of, tensors_in
 from pytest_kernelpro.capture.frontends.launch_request import LaunchRequest
 from pytest_kernelpro.capture.frontends.launch_site import site_of
@@ -116,13 +117,14 @@ class Watch:
 
     def inspect(self) -> Inspection:
         binaries = [self.find_file(name) for name in self.settings.binaries]
-        found = self.inspector.inspect(
-            self.recorder.sightings,
-            binaries,
-            scoped=self.recorder.has_scopes,
-            sampled=True,
-            called=self.recorder.called_files,
-        )
+        with device_lock.off_the_gpu():
+            found = self.inspector.inspect(
+                self.recorder.sightings,
+                binaries,
+                scoped=self.recorder.has_scopes,
+                sampled=True,
+                called=self.recorder.called_files,
+            )
         # Any might run, but an expectation is only of the one that does.
         found.unpicked = list(filter(self._meets_expectations, found.unpicked))
         if self.environment.stand_in:  # with no winner, each is advised on too

@@ -21,11 +21,15 @@ from pytest_kernelpro.verify.wrong_places import where_wrong
 # Above this, nothing is kept between calls that can be made again.
 LARGE_INPUT_BYTES = 512 << 20
 # Another run's peak of memory passes in a moment.
-_WAITS_FOR_MEMORY_S = (1.0, 3.0)
+WAITS_FOR_MEMORY_S = (1.0, 3.0)
 
 
 def is_large(inputs: Inputs) -> bool:
     return size_in_bytes(inputs.values()) > LARGE_INPUT_BYTES
+
+
+def no_memory_for(inputs: str) -> MemoryError:
+    return MemoryError(f"the device ran out of memory on {inputs}; free it, or give the test smaller inputs")
 
 
 @dataclass
@@ -177,7 +181,7 @@ class Judge:
 
     def _answer_once_it_fits(self, variant: Variant, *, keep: bool) -> Answer:
         """Inputs that are no larger than the test's may not be dropped, or a full device would weaken the proof."""
-        waits = iter(_WAITS_FOR_MEMORY_S)
+        waits = iter(WAITS_FOR_MEMORY_S)
         while True:
             try:
                 return self._answer(variant, keep=keep)
@@ -185,9 +189,7 @@ class Judge:
                 if variant.is_larger or not tells_of_full_memory(str(problem)):
                     raise
                 if (wait_s := next(waits, None)) is None:
-                    raise MemoryError(
-                        f"the device ran out of memory on {variant.name}; free it, or give the test smaller inputs"
-                    ) from None
+                    raise no_memory_for(variant.name) from None
             time.sleep(wait_s)
 
     def _check(self, candidate: Runner, variants: Iterable[Variant], *, thorough: bool) -> Checked:

@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from pytest_kernelpro.keys import CALL_HANDLER
 from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
-from pytest_kernelpro.worker.recount import GO, IMPORTED, POLL_S
+from pytest_kernelpro.worker.recount import wait_for
 from pytest_kernelpro.worker.tree import Redirect, forget_modules_of
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -35,8 +34,8 @@ class _Counted(BaseException):
 class _Tests(ChildPytest, triton_adapter.Listener):
     """A pytest plugin. `wanted` holds, for each test, the subject of each label."""
 
-    def __init__(self, tree: Path, wanted: dict[str, dict[str, dict[str, Any]]]) -> None:
-        self._tree, self._wanted = tree, wanted
+    def __init__(self, tree: Path, wanted: dict[str, dict[str, dict[str, Any]]], scratch: Path) -> None:
+        self._tree, self._wanted, self._scratch = tree, wanted, scratch
         self._waiting: dict[str, dict[str, Any]] = {}
         self._calls_made = 0
         self.failures: dict[str, str] = {}
@@ -47,6 +46,14 @@ class _Tests(ChildPytest, triton_adapter.Listener):
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if item.nodeid in self._wanted]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        wait_for("steady", self._scratch)
+        try:
+            return (yield)
+        finally:
+            wait_for("idle", self._scratch)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -88,7 +95,11 @@ class _Tests(ChildPytest, triton_adapter.Listener):
         with own_work(), timed_call(call, copied(call.inputs), None) as run:  # a first call compiles and autotunes
             run()
         with own_work(), timed_call(call, copied(call.inputs), backward and backward.drawn(0)) as run:
-            _with_profiler(label, device_of(call.inputs), run)
+            wait_for("exclusive", self._scratch)
+            try:
+                _with_profiler(label, device_of(call.inputs), run)
+            finally:
+                wait_for("steady", self._scratch)
         if not self._waiting:
             raise _Counted
 
@@ -112,12 +123,9 @@ def main(scratch: Path) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     job = json.loads((scratch / "job.json").read_bytes())
     when_imported("triton", triton_adapter.install)
-    (scratch / IMPORTED).mkdir()
-    while not (scratch / GO).exists():
-        time.sleep(POLL_S)
     failures = {}
     for version, run in job["runs"].items():
-        tests = _Tests(Path(run["tree"]), run["wanted"])
+        tests = _Tests(Path(run["tree"]), run["wanted"], scratch)
         _run_in(Path(run["tree"]), tests, run["wanted"], job, scratch)
         failures[version] = tests.failures
         (scratch / "failures.json").write_text(json.dumps(failures))

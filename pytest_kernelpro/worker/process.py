@@ -110,6 +110,8 @@ class Process:
     ) -> None:
         """With the project's root as `forked_for`, it is a worker from the warm parent, if that can give one."""
         self._memory_bytes = memory_bytes or process_group.usual_memory_limit()
+        if forked_for:
+            warm_parent().wait_until_idle(let_others_time)
         ours, theirs = socket.socketpair()
         descriptors = (theirs.fileno(), *shared)
         reading, writing = os.pipe()

@@ -8,10 +8,10 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -20,9 +20,13 @@ from pytest_kernelpro.keys import WORKER_VARIABLE
 from pytest_kernelpro.measure import ncu
 from pytest_kernelpro.measure.ncu_output import INSTRUCTION_COLUMNS, CountedLaunch, parse
 
-# Signs in the job's folder. Imports take half of ncu's time, in which others may use the device.
-IMPORTED, GO = "imported", "go"
-POLL_S, _IMPORTS_S = 0.02, 30.0
+# Signs in the job's folder. Counting takes a small part of ncu's time, and only then must the device be free.
+Claim = Literal["steady", "exclusive", "idle"]
+_CLAIMS: dict[Claim, Callable[[torch.device], contextlib.AbstractContextManager[None]]] = {
+    "steady": device_lock.steady,
+    "exclusive": device_lock.exclusive,
+    "idle": lambda _: contextlib.nullcontext(),
+}
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,21 @@ class WantedCall:
         return f"kernelpro-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-@contextlib.contextmanager
-def _turn(
-    folder: Path, device: torch.device | None, timeout_s: float, is_running: Callable[[], bool]
-) -> Iterator[None]:
-    deadline = time.monotonic() + min(timeout_s, _IMPORTS_S)
-    while device and is_running() and not (folder / IMPORTED).exists() and time.monotonic() < deadline:
-        time.sleep(POLL_S)
-    with device_lock.exclusive(device) if device else contextlib.nullcontext():
-        (folder / GO).mkdir(exist_ok=True)
-        yield
+def _grant_claims(folder: Path, device: torch.device | None, held: contextlib.ExitStack) -> None:
+    for name, claim in _CLAIMS.items():
+        if (folder / name).exists():
+            held.close()
+            if device:
+                held.enter_context(claim(device))
+            with contextlib.suppress(OSError):
+                (folder / name).rmdir()
+
+
+def wait_for(claim: Claim, folder: Path) -> None:
+    """In the program, which cannot reach the lock from its sandbox. The claim replaces its last one."""
+    (folder / claim).mkdir()
+    while (folder / claim).exists():
+        time.sleep(ncu.POLL_S)
 
 
 def count_calls(
@@ -72,7 +81,7 @@ def count_calls(
 
     `tree` is a copy of the project at `root` to run instead, such as a worker's. A call with a version runs in that
     copy among `versions`. `env` and `prefix` are a sandbox's, which must be able to write under `scratch`.
-    With a `device`, that is locked from when the program has made its imports until it ends.
+    With a `device`, that is shared while the program runs tests, and locked while it counts.
     """
     ncu.check_installed()
     tree, cwd = tree or root, cwd or root
@@ -84,7 +93,11 @@ def count_calls(
     job = {"root": root, "ini_file": ini_file, "path": path, "runs": runs}
     environment = {name: value for name, value in (env or os.environ).items() if not name.startswith("PYTEST_XDIST")}
     symbols = {symbol for call in calls for symbol in call.symbols} if all(call.symbols for call in calls) else ()
-    with tempfile.TemporaryDirectory(prefix="kernelpro-", dir=scratch) as name, device_lock.idle():
+    with (
+        tempfile.TemporaryDirectory(prefix="kernelpro-", dir=scratch) as name,
+        device_lock.idle(),
+        contextlib.ExitStack() as held,
+    ):
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job, default=str))
         pages = ncu.profile(
@@ -96,7 +109,7 @@ def count_calls(
             cwd=cwd if tree == root else tree,
             env=environment | {WORKER_VARIABLE: "1"},
             prefix=prefix,
-            turn=functools.partial(_turn, folder, device, timeout_s),
+            meanwhile=functools.partial(_grant_claims, folder, device, held),
         )
         failures: dict[str, dict[str, str]] = {}
         with contextlib.suppress(OSError, ValueError):

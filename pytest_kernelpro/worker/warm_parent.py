@@ -10,16 +10,18 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.worker import sandbox
 
 # Slow to import, and known to do nothing on import that a fork cannot live with.
 _LIBRARIES = ("torch", "triton", "numpy", "scipy", "sympy", "transformers", "jinja2", "pytest_kernelpro")
 # Enough for PyTorch with no bytecode, on a busy machine.
 _PATIENCE_S = 600.0
+_POLL_S = 0.1
 
 
 class Fork:
@@ -70,12 +72,15 @@ class WarmParent:
         for start in range(0, len(new), 1000):  # a message has to fit the socket's buffer
             self.send({"do": "import", "names": new[start : start + 1000], "environment": sandbox.common_environment()})
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """It takes requests in turn, and closes the descriptors that come with each."""
         reading, writing = os.pipe()
         self.send({"do": "close"}, [writing])
         os.close(writing)
-        select.select([reading], [], [], _PATIENCE_S)
+        for _ in range(int(_PATIENCE_S / _POLL_S)):
+            if select.select([reading], [], [], _POLL_S)[0]:
+                break
+            meanwhile()
         os.close(reading)
 
     def fork(
@@ -114,7 +119,8 @@ def warm_parent() -> WarmParent:
 def wait_for_imports() -> None:
     """Before anything is timed: on few cores they stall a threaded operator for many times its length."""
     if warm_parent.cache_info().currsize:
-        warm_parent().wait_until_idle()
+        with device_lock.off_the_gpu():
+            warm_parent().wait_until_idle()
 
 
 def _end(parent: WarmParent, owner: int) -> None:

@@ -1,10 +1,12 @@
 """Putting probes to the original and the patch, and keeping account of what they showed."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import random
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from pytest_kernelpro.capture.call import Inputs
 from pytest_kernelpro.errors import KernelRaised, WorkerDied, WorkerError, Wrong, tells_of_full_memory
 from pytest_kernelpro.verify import tolerance
-from pytest_kernelpro.verify.judge import Checked, is_large
+from pytest_kernelpro.verify.judge import WAITS_FOR_MEMORY_S, Checked, is_large, no_memory_for
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.probes.comparison import (
     Comparer,
@@ -38,6 +40,22 @@ class _NoEffect(Unusable):
 
 class _Crashed(Unusable):
     pass
+
+
+class _TooLarge(Unusable):
+    def __init__(self) -> None:
+        super().__init__("they do not fit in memory")
+
+
+@contextlib.contextmanager
+def _unless_memory_is_full() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        pass
+    except (Unusable, KernelRaised) as error:
+        if isinstance(error, _TooLarge) or not tells_of_full_memory(str(error)):
+            raise
 
 
 class Prober:
@@ -117,15 +135,25 @@ class Prober:
         answered = []
         for probe in probes:
             try:
-                answered.append((probe, self._ask(probe)))
-            except torch.OutOfMemoryError:
-                reasons.append(Unusable("they do not fit in memory"))
+                answered.append((probe, self._ask_once_it_fits(probe)))
             except Unusable as reason:
                 _log.debug("not tried with %s: %s", probe.name, reason)
                 reasons.append(reason.with_traceback(None))  # its frames hold tensors
                 if isinstance(reason, _Crashed):
                     break
         return answered
+
+    def _ask_once_it_fits(self, probe: Probe) -> Difference | None:
+        """A probe may be too large in itself. A device that is full of other work must not weaken the proof."""
+        for wait_s in (0.0, *WAITS_FOR_MEMORY_S):
+            time.sleep(wait_s)
+            with _unless_memory_is_full():
+                return self._ask(probe)
+        with _unless_memory_is_full():
+            for runner in (self._oracle.original, self._candidate):
+                runner.run(self.inputs, self._checking(Request()))
+            raise _TooLarge
+        raise no_memory_for(probe.name)
 
     def _account_for(self, answered: list[tuple[Probe, Difference | None]]) -> list[Probe]:
         differing = [(probe, difference) for probe, difference in answered if difference]
@@ -147,7 +175,7 @@ class Prober:
             difference = self._comparer.difference(question, self._candidate.run(question.inputs, question.request))
         except KernelRaised as error:
             if tells_of_full_memory(str(error)):
-                raise Unusable("they do not fit in memory") from None
+                raise
             # An original that gives no gradient does not work on such a call either, but only fails quietly.
             gives_none = probe.request.tracked and not question.original.tracked
             difference = Difference(f"it {error}", is_silent=False, is_harmless=gives_none, is_raised=True)

@@ -1,6 +1,7 @@
 """Calls of other ranks, on empty tensors, and at sizes that the patch itself names."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -13,6 +14,10 @@ from pytest_kernelpro.verify.variants import HiddenInputs
 Shapes = dict[str, tuple[int, ...]]
 _MOST_GROUPS, _MOST_GROWTH, _MOST_BROADCAST = 3, 16, 4
 _LONG = 4096
+# What other sizes shrink to meanwhile. A roomy one still holds a convolution's window.
+_TINY, _ROOMY = 4, 16
+# No tensor of a probe holds more than this, or than twice the test's largest.
+_ELEMENTS = 1 << 24
 
 
 def batches(hidden: HiddenInputs) -> list[list[str]]:
@@ -34,6 +39,22 @@ def with_batch(hidden: HiddenInputs, names: list[str], size: int) -> Inputs:
 def _with_sizes(hidden: HiddenInputs, moves: dict[int, int]) -> Inputs:
     shapes = hidden.shapes.items()
     return hidden.resized({name: tuple(moves.get(size, size) for size in shape) for name, shape in shapes})
+
+
+def _grown(hidden: HiddenInputs, old: int, new: int, others: int) -> Iterator[Inputs]:
+    """With that size grown wherever it stands, and then only in each tensor's last place, as an image's width."""
+
+    def resized(shape: tuple[int, ...], places: list[int], most: int) -> tuple[int, ...]:
+        shrunk = (min(size, most) if size in hidden.free_sizes else size for size in shape)
+        return tuple(new if dim in places else size for dim, size in enumerate(shrunk))
+
+    places = {name: [dim for dim, size in enumerate(shape) if size == old] for name, shape in hidden.shapes.items()}
+    everywhere = {name: resized(shape, places[name], others) for name, shape in hidden.shapes.items()}
+    last = {name: resized(shape, places[name][-1:], _ROOMY) for name, shape in hidden.shapes.items()}
+    allowed = max(_ELEMENTS, *(2 * math.prod(shape) for shape in hidden.shapes.values()))
+    for shapes in [everywhere] if last == everywhere else [everywhere, last]:
+        if max(map(math.prod, shapes.values())) <= allowed:
+            yield hidden.resized(shapes)
 
 
 def _sized(words: str, inputs: Inputs, weight: Weight = "strict") -> Probe:
@@ -94,8 +115,8 @@ def odd_sizes(prober: Prober, named: Iterable[int]) -> None:
     _lengths(prober, 1, "a length of 1")
     for old in sorted(hidden.free_sizes)[-_MOST_GROUPS:]:
         if limit := max((number for number in named if old <= number <= _MOST_GROWTH * old), default=0):
-            inputs = _with_sizes(hidden, {size: min(size, 16) for size in hidden.free_sizes} | {old: limit + 3})
-            prober.each(f"a size above {limit}", [_sized(f"a size above the patch's {limit}", inputs)])
+            words, grown = f"a size above the patch's {limit}", _grown(hidden, old, limit + 3, _ROOMY)
+            prober.first(f"a size above {limit}", (_sized(words, inputs) for inputs in grown))
     later = [name for name, shape in hidden.shapes.items() if len(shape) > 1][1:] if not prober.is_opaque else []
     places = [(name, dim) for name in later for dim in (0, 1) if hidden.shapes[name][dim] > 1]
     prober.each("broadcast arguments", (_broadcast(prober, *place) for place in places[:_MOST_BROADCAST]))
@@ -109,8 +130,8 @@ def long_dimensions(prober: Prober) -> None:
     hidden = prober.hidden
     for old in () if prober.is_opaque or prober.gives_integers else sorted(hidden.free_sizes)[-_MOST_GROUPS:]:
         if (new := min(32 * old, _LONG)) >= 4 * old:
-            inputs = _with_sizes(hidden, {size: min(size, 4) for size in hidden.free_sizes} | {old: new})
-            prober.each(words := f"a length of {new} in place of {old}", [_sized(words, inputs)])
+            words = f"a length of {new} in place of {old}"
+            prober.first(words, (_sized(words, inputs) for inputs in _grown(hidden, old, new, _TINY)))
 
 
 def untied_sizes(prober: Prober) -> None:

@@ -1,0 +1,78 @@
+"""Probes keep to a size that fits, and a full device excuses a patch from none of them."""
+
+import math
+
+import pytest
+import torch
+from in_this_process import InThisProcess
+
+from pytest_kernelpro.errors import Wrong
+from pytest_kernelpro.verify.judge import Checked, Judge
+from pytest_kernelpro.verify.oracle import Oracle
+from pytest_kernelpro.verify.probes import prober as probing
+from pytest_kernelpro.verify.probes import shapes, values
+from pytest_kernelpro.verify.tolerance import Policy
+from pytest_kernelpro.verify.variants import HiddenInputs
+
+
+@pytest.fixture
+def prober(tmp_path, monkeypatch):
+    monkeypatch.setattr(probing, "WAITS_FOR_MEMORY_S", (0, 0))
+
+    def made(original, candidate, x):
+        given, checked = {"args[0]": x}, Checked()
+        hidden = HiddenInputs(given)
+        oracle = Oracle(InThisProcess(original, given), hidden, Policy(), has_reference=False, opaque=False)
+        answer = Judge(oracle).usual_answer()
+        return probing.Prober(oracle, answer, InThisProcess(candidate, given), given, checked, tmp_path), checked
+
+    return made
+
+
+def test_a_square_image_grows_in_width_alone(prober):
+    seen = []
+
+    def pooled(x):
+        seen.append(x.shape)
+        return torch.nn.functional.avg_pool2d(x, 7)
+
+    asking, checked = prober(pooled, pooled, torch.randn(8, 3, 128, 128))
+    shapes.long_dimensions(asking)
+    shapes.odd_sizes(asking, [2048])
+
+    assert max(map(math.prod, seen)) <= 1 << 24
+    assert {shape[-2:] for shape in seen} >= {(16, 4096), (16, 2051)}
+    assert "a length of 4096 in place of 128" not in checked.dropped
+
+
+def short_of_memory(begins, calls):
+    """It hides NaN, and from the first call for which `begins` holds it finds no memory so many times."""
+    failures = []
+
+    def candidate(x):
+        if (failures or begins(x)) and len(failures) < calls:
+            failures.append(x.shape)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return 2 * x.nan_to_num()
+
+    return candidate
+
+
+@pytest.mark.parametrize(("calls", "error", "words"), [(math.inf, MemoryError, "ran out of memory"), (2, Wrong, "NaN")])
+def test_a_full_device_drops_no_probe(prober, calls, error, words):
+    asking, _ = prober(lambda x: 2 * x, short_of_memory(lambda x: x.isnan().any(), calls), torch.randn(64, 48))
+
+    with pytest.raises(error, match=words):
+        values.non_finite_values(asking)
+
+
+def test_a_probe_that_is_too_large_in_itself_is_dropped(prober):
+    def double(x):
+        if x.shape[1] > 1000:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return 2 * x
+
+    asking, checked = prober(double, lambda x: x + x, torch.randn(16, 48))
+    shapes.long_dimensions(asking)
+
+    assert checked.dropped == {"a length of 1536 in place of 48": "they do not fit in memory"}
