@@ -33,7 +33,7 @@ advice:
     0 < load_bits <= 16 and first(launch_us, time_us) > 10 and first(narrow_loads, 1) > 0.2
     and not first(narrow_because == 'few values' and has_loop and grid != 'fills', 0)
   message: "{kernel} loads only {load_bits} bits at a time"
-  gain: headroom
+  gain: min(headroom, 128 / load_bits)
 regression:
   when: >
     0 < 4 * now.load_bits <= was.load_bits

@@ -16,6 +16,7 @@ from pytest_kernelpro.bench import ablation, stored
 from pytest_kernelpro.bench.arms import AblationArm, Trial
 from pytest_kernelpro.bench.contrasts import sign_flip_p, summary
 from pytest_kernelpro.bench.projects import id_of_test
+from pytest_kernelpro.bench.replies import answered_projects
 from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.model import Candidate, Search, TestResult
@@ -105,6 +106,16 @@ def test_rounds_through_files(ablate, tmp_path):
     assert status == 0 and output.count("(2 of 2) |") == 3 and "Answer each" not in output and not ablate(*flags)[2]
     assert "has gone to 2 candidates" in ablate(*flags, "--candidates", "1")[1]
     assert "was begun with settings" in ablate(*flags, "--set", "min_gain=0.1")[1]
+
+
+def test_a_check_is_given_the_replies_in_the_shared_folder(ablate, tmp_path):
+    ablate("--files", "--compare", "diagnoses")
+    (tmp_path / "prompts/none-0.reply.md").write_text("2")
+
+    ((project, written_in),) = answered_projects(tmp_path).items()
+
+    assert (project / "reports/kernelpro/prompts/none-0.reply.md").read_text() == "2"
+    assert written_in == tmp_path / "prompts"
 
 
 def test_a_search_that_ran_out_of_time_is_no_result(ablate):

@@ -10,6 +10,7 @@ from torch.utils import flop_counter
 from pytest_kernelpro.capture.call import Call, copied
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.check.kernel_call import KernelCall
+from pytest_kernelpro.measure import roofline
 from pytest_kernelpro.measure.work import count_work
 from pytest_kernelpro.optimise.floors import without_beaten_floors
 from pytest_kernelpro.report.files import read_results
@@ -28,6 +29,23 @@ def test_grouped_query_attention_counts_every_query_head(monkeypatch):
     _, work = count_work(lambda: torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True))
 
     assert (work.matrix_flops, work.uncounted) == (2 * 2 * 3 * 8 * 16 * 16 * 32, "")
+
+
+def test_causal_attention_needs_half_the_products():
+    q, attend = torch.ones(3, 8, 16, 32), torch.nn.functional.scaled_dot_product_attention
+    whole = count_work(lambda: attend(q, q, q))[1]
+    causal = count_work(lambda: attend(q, q, q, is_causal=True))[1]
+    masked = count_work(lambda: (q @ q.mT).tril() @ q)[1]
+
+    assert whole.needed_flops == masked.matrix_flops == 2 * causal.needed_flops == 2 * masked.needed_flops > 0
+
+
+def test_fp8_products_have_half_the_floor_of_bf16_ones(monkeypatch):
+    monkeypatch.setattr(roofline, "_copy_bytes_per_s", lambda *_: 1e12)
+    monkeypatch.setattr(roofline, "_matmul_flops_per_s", lambda *_: 1e14)
+    gpu, types = torch.device("cuda"), (torch.bfloat16, torch.float8_e4m3fn)
+
+    assert [roofline.roofline(gpu, each, 10**11, 1000, tf32=True).floor_us for each in types] == [1000, 500]
 
 
 def momentum(weight, gradient, mean):

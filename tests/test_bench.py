@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -203,7 +204,11 @@ def test_an_agents_reply_becomes_a_finished_tasks_result(project, monkeypatch, c
     prompt = Path(capsys.readouterr().out.split()[-1])
     assert "# The reference" in prompt.read_text()
     reply = f"FILE: task.py\n```python\n{TASK.format(body='2 * x')}{reference}```\n"
-    prompt.with_name(prompt.name.replace(".prompt.", ".reply.")).write_text(reply)
+    answer = prompt.with_name(prompt.name.replace(".prompt.", ".reply."))
+    for text, verdict in ((reply.replace("2 * x", "2 * y"), "does-not-compile"), (reply, "compiles")):
+        answer.write_text(text)
+        assert main(["check", "--suite", "reports/bench"]) == (verdict != "compiles")
+        assert re.match(rf"reports/bench/tasks/\S+/{answer.name} on \w+: {verdict}", capsys.readouterr().out)
     assert main([*command, "--tell"]) == 0
 
     assert "| agent |" in project.read("reports/bench/bench.md")

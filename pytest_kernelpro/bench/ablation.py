@@ -10,6 +10,7 @@ from pytest_kernelpro.bench import stored
 from pytest_kernelpro.bench.arms import AblationArm, Terms, Trial
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.projects import read_report
+from pytest_kernelpro.bench.replies import hand_over
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
@@ -111,10 +112,7 @@ class Ablation:
         ).write_project(task, outlook)
         flags = [f"--kernelpro-ask={to_ask}"] if to_ask else []
         flags += ["--kernelpro-tell"] if self.per_round and (trial.waiting or not to_ask) else []
-        for name in trial.waiting:
-            shutil.copyfile(
-                self.exchange / (name + REPLY_SUFFIX), project / REPORT / PROMPT_FOLDER / (name + REPLY_SUFFIX)
-            )
+        hand_over(self.exchange, project, trial)
         status = run_pytest(project, flags)
         try:
             result, _ = read_report(project / REPORT)

@@ -72,7 +72,10 @@ def matrix_flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], r
         packet = getattr(torch.ops.aten, operator_name(operator).replace("_for_cpu", ""))
         args = _with_a_key_for_each_head(args)
     formula = flop_registry.get(packet)
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+    if not formula:
+        return 0
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    return int(formula(*args, **kwargs, out_val=result)) // (2 if given.get("is_causal") else 1)
 
 
 def _with_a_key_for_each_head(args: tuple[Any, ...]) -> tuple[Any, ...]:

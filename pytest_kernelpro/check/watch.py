@@ -249,7 +249,7 @@ class Watch:
         record.count_backward()
         if self.settings.reference and not (record.is_launch or record.work.matrix_flops or self.findings):
             work = record.work_of(self.settings.reference)
-            record.work.matrix_flops, record.work.uncounted = work.matrix_flops, work.uncounted
+            record.work.matrix_flops, record.work.uncounted = work.needed_flops, work.uncounted
 
     def _profile(self, record: KernelCall, changed: list[str]) -> None:
         try:

@@ -1,8 +1,11 @@
 """`kernelpro check`: whether the open replies compile, with no GPU."""
 
 import argparse
+import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_kernelpro.commands import Commands, add_json_flag, print_json, refuse_pytest_options
@@ -13,22 +16,46 @@ if TYPE_CHECKING:
     from pytest_kernelpro.optimise.offline import CheckedReply
 
 
+def _of_this_project(tests: list[str], target: str | None, *, records: bool) -> tuple[list["CheckedReply"], list[str]]:
+    from pytest_kernelpro.optimise import offline
+    from pytest_kernelpro.project_place import project_place
+
+    tasks, problems = offline.stored_tasks(place := project_place(tests))
+    return [reply for task in tasks for reply in offline.check(task, place, target, records=records)], problems
+
+
+def _of_a_suite(folder: Path, target: str | None) -> tuple[list["CheckedReply"], list[str]]:
+    from pytest_kernelpro.bench.replies import answered_projects
+
+    replies, problems = [], []
+    for project, written_in in answered_projects(folder).items():
+        with contextlib.chdir(project):
+            own, own_problems = _of_this_project([], target, records=False)
+        replies += [dataclasses.replace(r, reply=os.path.relpath(written_in / Path(r.reply).name)) for r in own]
+        problems += own_problems
+    return replies, problems
+
+
 def _check(arguments: argparse.Namespace) -> int:
     refuse_pytest_options(arguments.rest)
     target, *others = with_flags(Settings(), {"target": arguments.target}).target or [None]
     if others:
         raise ConfigError("--target takes one GPU; check once for each")
+    if arguments.suite and (arguments.record or arguments.rest):
+        raise ConfigError("--suite checks all of a folder's replies and leaves them open; give it no tests or --record")
+    if arguments.suite and not arguments.suite.is_dir():
+        raise ConfigError(f"--suite: {arguments.suite} is not a folder")
 
     from pytest_kernelpro.worker.warm_parent import warm_parent
 
     warm_parent()  # it imports PyTorch while this process does
 
-    from pytest_kernelpro.optimise import offline
-    from pytest_kernelpro.project_place import project_place
     from pytest_kernelpro.publish.actions import for_this_log
 
-    tasks, problems = offline.stored_tasks(place := project_place(arguments.rest))
-    replies = [reply for task in tasks for reply in offline.check(task, place, target, records=arguments.record)]
+    if arguments.suite:
+        replies, problems = _of_a_suite(arguments.suite.resolve(), target)
+    else:
+        replies, problems = _of_this_project(arguments.rest, target, records=arguments.record)
     verdicts = {reply.verdict for reply in replies} - {"missing"}
     problems += [] if verdicts else ["nothing was checked, as no open prompt has a reply"]
     status = int(verdicts != {"compiles"})
@@ -59,5 +86,6 @@ def add_to(commands: Commands) -> None:
     add = check.add_argument
     add("--target", metavar="ARCH", help="the GPU to compile for (default: the one that the prompts were written on)")
     add("--record", action="store_true", help="close replies that do not compile, so that `ask` asks for their repair")
+    add("--suite", type=Path, metavar="DIR", help="check the replies in the --out folder of `bench` or `ablate`")
     add_json_flag(check)
     check.set_defaults(run=_check, takes_pytest_arguments=True)

@@ -74,8 +74,10 @@ def roofline(device: torch.device, dtype: torch.dtype, flops: int, bytes_moved: 
     # A copy of the same size meets the same caches and the same ramp-up as the kernel.
     size = min(max(1 << 12, 1 << bytes_moved.bit_length() - 1 if bytes_moved else 0), _LARGEST_COPY_BYTES[device.type])
     bytes_per_s = _copy_bytes_per_s(device, size)
+    # Tensor cores multiply 8-bit floats at twice the rate of 16-bit ones.
+    lanes = 2 if dtype.itemsize == 1 and device.type == "cuda" else 1
     dtype = dtype if dtype in (torch.float64, torch.float32, torch.float16) else torch.bfloat16
-    flops_per_s = _matmul_flops_per_s(device, dtype, tf32) if flops else 0.0
+    flops_per_s = lanes * _matmul_flops_per_s(device, dtype, tf32) if flops else 0.0
     memory_us, compute_us = bytes_moved / bytes_per_s * 1e6, flops / flops_per_s * 1e6 if flops else 0.0
     bottleneck: Bottleneck = "mixed"
     if max(memory_us, compute_us) < _LATENCY_US[device.type]:

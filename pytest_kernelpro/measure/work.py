@@ -24,6 +24,11 @@ class Work:
     # Why `matrix_flops` is too low, if it is.
     uncounted: str = ""
 
+    @property
+    def needed_flops(self) -> int:
+        """For a kernel with this as its reference. It need not compute what a triangular mask throws away."""
+        return self.matrix_flops // (2 if {"tril", "triu", "tril_", "triu_"} & set(self.operators) else 1)
+
 
 def size_in_bytes(values: Iterable[Any]) -> int:
     tensors = {id(value): without_broadcast(value) for value in values if is_plain(value)}
