@@ -12,7 +12,7 @@ import torch
 from pytest_kernelpro.capture.call import Call
 from pytest_kernelpro.capture.project import Project, code_of
 from pytest_kernelpro.model import Profile
-from pytest_kernelpro.optimise.problem import identity
+from pytest_kernelpro.optimise.problem import identity, journal_stem
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.proposers.fusion import Fusion
 from pytest_kernelpro.proposers.problem import Problem
@@ -72,10 +72,26 @@ def test_a_journal_from_before_the_guards_checked_identity_is_not_resumed():
     assert identity(check, problem) == released != identity(check, dataclasses.replace(problem, is_plain_pytorch=True))
 
     def named(**traits):
-        check.inspection.kernels = [SimpleNamespace(reading=SimpleNamespace(traits=traits))]
+        check.inspection.kernels = [SimpleNamespace(name="k", reading=SimpleNamespace(traits=traits))]
         return identity(check, problem)
 
     assert named(load_bits=128, atomics="none") == named(load_bits=128) != named(load_bits=16)
+
+
+def test_an_autotuners_other_pick_does_not_cost_the_journal(tmp_path):
+    settings = SimpleNamespace(rtol=None, atol=None, precision=None, feedback="diagnoses", search="tree")
+    problem = Problem(Path(), "f", {}, None, (), "sm_90", Profile("f", "", 1, ()))
+
+    def stem(load_bits, autotuned):
+        kernel = SimpleNamespace(name="k", reading=SimpleNamespace(traits={"load_bits": load_bits}))
+        watch, inspection = SimpleNamespace(settings=settings), SimpleNamespace(kernels=[kernel])
+        check = SimpleNamespace(test_id="test_f", watch=watch, inspection=inspection)
+        return journal_stem(check, SimpleNamespace(name="f", autotuned=autotuned), problem, tmp_path)
+
+    released = stem(16, set())
+    assert stem(16, {"k"}) == stem(128, {"k"}) != released != stem(128, set())
+    (tmp_path / f"{released}.jsonl").touch()
+    assert stem(16, {"k"}) == released
 
 
 SLOW = "import torch\n\n\ndef double(x):\n    return sum(x / 64 for _ in range(128))\n"

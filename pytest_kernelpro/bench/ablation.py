@@ -45,7 +45,9 @@ class Ablation:
             memory = Memory(self.suite.device)
 
             def advance(task: Task, arm: AblationArm) -> None:
-                with memory.holding(outlooks[task].device_bytes):
+                # Screening needs half the processes that verifying does.
+                share = 1.0 if self.verifies and not self._to_ask(trials[task, arm]) else 0.5
+                with memory.holding(share * outlooks[task].device_bytes):
                     trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
                 stored.save(self._project(task, arm) / "trial.json", trial)
                 used = counted(len(trial.speedups), "candidate")
@@ -98,8 +100,11 @@ class Ablation:
             return not self.unanswered([trial])
         return trial.failed or (trial.budget, trial.verifies) != (self.budget, self.verifies)
 
+    def _to_ask(self, trial: Trial) -> int:
+        return min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
+
     def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> Trial:
-        to_ask = min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
+        to_ask = self._to_ask(trial)
         counts = trial.arm.feedback != "none" and (to_ask > 0 or not self.per_round)  # only prompts show them
         verifies = self.verifies and not to_ask
         project = self._suite_of(

@@ -71,6 +71,11 @@ class KernelCall:
         return "launch" in self.subject
 
     @property
+    def autotuned(self) -> set[str]:
+        """The kernels whose code an autotuner picks."""
+        return {site.kernel for site in self.sites if len(site.configs) > 1}
+
+    @property
     def number(self) -> int:
         """Among the test's calls through the fixture, or its launches of this kernel."""
         return int(self.subject.get("call", self.subject.get("number", 0)))

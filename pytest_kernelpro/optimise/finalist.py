@@ -99,7 +99,7 @@ class Finalist:
 
     @property
     def _autotunes(self) -> bool:
-        return any(len(site.configs) > 1 for site in self._harness.record.sites)
+        return bool(self._harness.record.autotuned)
 
     @cached_property
     def _every_call(self) -> EveryCall:

@@ -25,7 +25,7 @@ from pytest_kernelpro.optimise.grower import Grower
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.node_diagnoses import NodeDiagnoses
 from pytest_kernelpro.optimise.observation import Observation
-from pytest_kernelpro.optimise.problem import describe, identity
+from pytest_kernelpro.optimise.problem import describe, journal_stem
 from pytest_kernelpro.optimise.rivals import Outdone, Rivals
 from pytest_kernelpro.optimise.run_budget import RunBudget
 from pytest_kernelpro.optimise.screening import patched_files, rejection
@@ -33,7 +33,6 @@ from pytest_kernelpro.optimise.yardsticks import time_yardsticks
 from pytest_kernelpro.proposers.fusion import MAX_OPERATORS, is_plain_compile
 from pytest_kernelpro.proposers.graphs import in_order, is_replayed
 from pytest_kernelpro.report import claims
-from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.search.journal import Journal
 from pytest_kernelpro.search.tree import Evaluation, Node, Proposal, Tree
 from pytest_kernelpro.wording import counted, exception_line
@@ -167,7 +166,7 @@ class Optimiser:
 
     def _search_with_journal(self, harness: Harness) -> str:
         settings, folder = self._settings, self._environment.report_folder
-        stem = f"{slug(self._check.test_id, self._record.name)}-{identity(self._check, self._problem)}"
+        stem = journal_stem(self._check, self._record, self._problem, folder / JOURNAL_FOLDER)
         original = self._tree.root.evaluation
         with Journal(folder / JOURNAL_FOLDER / f"{stem}.jsonl", self._tree) as journal:
             if earlier := len(self._tree.nodes) - 1:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import importlib.metadata
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from pytest_kernelpro.optimise.observation import times_in
 from pytest_kernelpro.patch import read_source
 from pytest_kernelpro.proposers.model_tools import header_folder
 from pytest_kernelpro.proposers.problem import Problem
+from pytest_kernelpro.report.files import slug
 from pytest_kernelpro.settings import PROMISES
 from pytest_kernelpro.verify.variants import signs_in
 from pytest_kernelpro.wording import duration
@@ -127,7 +129,16 @@ def _toolchain(device: torch.device) -> tuple[str, ...]:
     )
 
 
-def identity(check: Check, problem: Problem) -> str:
+def journal_stem(check: Check, record: KernelCall, problem: Problem, folder: Path) -> str:
+    """An autotuner may pick other code in every run. Earlier releases named a journal after its pick too."""
+    name = slug(check.test_id, record.name)
+    earlier = f"{name}-{identity(check, problem)}"
+    if (folder / f"{earlier}.jsonl").exists():
+        return earlier
+    return f"{name}-{identity(check, problem, record.autotuned)}"
+
+
+def identity(check: Check, problem: Problem, but_kernels: Collection[str] = ()) -> str:
     """Changes whenever what was learnt about the kernel may no longer hold."""
     settings = check.watch.settings
     parts = (
@@ -138,6 +149,7 @@ def identity(check: Check, problem: Problem) -> str:
         [
             {name: value for name, value in kernel.reading.traits.items() if name in FIRST_TRAITS}
             for kernel in check.inspection.kernels
+            if kernel.name not in but_kernels
         ],
         (settings.rtol, settings.atol, settings.precision, settings.feedback, settings.search),
         *([_GENERATION] if problem.is_plain_pytorch else []),
