@@ -95,7 +95,7 @@ TIMELINE = {
 }
 # Of one launch. A share runs from 0 to 1.
 COUNTERS = {
-    "launch_us": "Its time under ncu",
+    "launch_us": "Its time under ncu, or else in the timeline",
     "blocks": "Blocks in the grid",
     "block_threads": "Threads in a block",
     "registers": "Registers of a thread",

@@ -7,6 +7,7 @@ import torch
 from in_this_process import InThisProcess
 
 from pytest_kernelpro.errors import Wrong
+from pytest_kernelpro.verify import full_device
 from pytest_kernelpro.verify.judge import Checked, Judge
 from pytest_kernelpro.verify.oracle import Oracle
 from pytest_kernelpro.verify.probes import prober as probing
@@ -17,7 +18,7 @@ from pytest_kernelpro.verify.variants import HiddenInputs
 
 @pytest.fixture
 def prober(tmp_path, monkeypatch):
-    monkeypatch.setattr(probing, "WAITS_FOR_MEMORY_S", (0, 0))
+    monkeypatch.setattr(full_device, "WAITS_S", (0, 0))
 
     def made(original, candidate, x):
         given, checked = {"args[0]": x}, Checked()

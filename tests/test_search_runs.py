@@ -46,6 +46,29 @@ def scratch(project, tmp_path):
     return folder
 
 
+def short_of_memory(times):
+    """Only so many calls fail, whichever processes make them."""
+    return f"""\
+import os, torch
+def product(a, b):
+    if len(os.listdir(os.environ["FAILURES"])) < {times}:
+        open(f"{{os.environ['FAILURES']}}/{{os.getpid()}}", "w")
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return a @ b
+"""
+
+
+@pytest.mark.parametrize(("times", "outcome"), [(2, "faster"), (99, "crashed")])
+def test_a_candidate_is_blamed_for_a_full_device_only_if_that_lasts(project, scratch, tmp_path, times, outcome):
+    (failures := tmp_path / "failures").mkdir()
+    project.env["FAILURES"] = str(failures)
+    settings = "isolation = 'process'\nmax_candidates = 1\nscreen_only = true"
+
+    run = with_replies(project, [short_of_memory(times)], settings).run("--kernelpro")
+
+    assert [each["outcome"] for each in run.test["candidates"]] == [outcome], run.output
+
+
 def test_the_search_outlives_its_candidates(project, scratch):
     faults = {
         "while True: print('flood' * 1000)": ("timeout", "no answer"),

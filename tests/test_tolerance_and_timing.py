@@ -274,7 +274,7 @@ def short_of_memory_on(is_too_much, times=math.inf):
 
 
 def test_a_full_device_does_not_excuse_a_candidate_from_a_check(monkeypatch):
-    monkeypatch.setattr("pytest_kernelpro.verify.judge.WAITS_FOR_MEMORY_S", (0, 0))
+    monkeypatch.setattr("pytest_kernelpro.verify.full_device.WAITS_S", (0, 0))
     x, wrong_when_large = torch.rand(64, 48), lambda x: 2 * x.clamp(max=100)
 
     with pytest.raises(MemoryError, match=r"ran out of memory on .*large values"):

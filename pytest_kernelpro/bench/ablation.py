@@ -45,8 +45,8 @@ class Ablation:
             memory = Memory(self.suite.device)
 
             def advance(task: Task, arm: AblationArm) -> None:
-                # Screening needs half the processes that verifying does.
-                share = 1.0 if self.verifies and not self._to_ask(trials[task, arm]) else 0.5
+                # Screening needs fewer processes than verifying does.
+                share = 1.0 if self.verifies and not self._to_ask(trials[task, arm]) else 2 / 3
                 with memory.holding(share * outlooks[task].device_bytes):
                     trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
                 stored.save(self._project(task, arm) / "trial.json", trial)

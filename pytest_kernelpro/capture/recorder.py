@@ -2,6 +2,7 @@
 
 import math
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -95,7 +96,7 @@ class Recorder(Listener):
     def _reading(self, places: dict[str, list[Location | None]]) -> Reading:
         traits: dict[str, Value] = {trait: len(found) for trait, found in places.items()}
         evidence = {
-            trait: Evidence("", self._project.localise(max(found, key=found.count)))
+            trait: Evidence("", self._project.localise(Counter(found).most_common(1)[0][0]))
             for trait, found in places.items()
             if found
         }

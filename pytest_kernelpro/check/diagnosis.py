@@ -83,7 +83,8 @@ def _kernel_subject(kernel: Kernel, profile: Profile) -> tuple[Subject, str | No
     launch = next((launch for launch in profile.launches if launch.name == kernel.name), None)
     if launch is None:
         return subject, bottleneck
-    metrics = {name: value for name, value in subject.metrics.items() if name != "headroom"} | launch.counters
+    metrics = {name: value for name, value in subject.metrics.items() if name != "headroom"}
+    metrics |= {"launch_us": launch.total_us / launch.count} | launch.counters
     if launch.floor_us:
         metrics["headroom"] = max(1.0, launch.total_us / launch.floor_us)
     evidence = {**subject.evidence, **launch.evidence}

@@ -19,6 +19,7 @@ from pytest_kernelpro.errors import (
     WorkerTimeout,
     Wrong,
     details_of,
+    tells_of_full_memory,
 )
 from pytest_kernelpro.model import CandidateOutcome, Comparison
 from pytest_kernelpro.optimise import races
@@ -28,6 +29,7 @@ from pytest_kernelpro.patch import apply_diff, check_paths, read_source
 from pytest_kernelpro.proposers.source_edits import parse
 from pytest_kernelpro.report import claims
 from pytest_kernelpro.search.tree import Evaluation, Proposal, Tree
+from pytest_kernelpro.verify.full_device import once_it_fits
 from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.worker.client import Worker
 
@@ -122,16 +124,28 @@ class Screener:
         except KernelProError as error:
             return rejection(error)
         self._make_way_for(files)
-        worker = self.warm_up()
+        self.warm_up()
+        try:
+            return once_it_fits(lambda: self._loaded_and_screened(files, deadline), "a candidate", self._run_original)
+        except KernelProError as error:
+            return rejection(error)
+
+    def _loaded_and_screened(self, files: Mapping[str, str], deadline: float) -> Evaluation:
+        worker = self._started()
         try:
             with worker.time_limit(deadline - device_lock.clock()):
                 _load_warm_or_afresh(worker, files)
                 return self._screen(worker)
         except KernelProError as error:
-            # Whatever it did to its process must not be held against the next candidate.
-            if isinstance(error, Wrong):
+            # Whatever it did to its process must not be held against the next candidate, or the next attempt.
+            if isinstance(error, Wrong) or tells_of_full_memory(str(error)):
                 worker.discard_process()
-            return rejection(error)
+            raise
+
+    def _run_original(self) -> None:
+        """In a new process, as a candidate has."""
+        self._make_way_for({})
+        self._started().load({}).run(self._harness.hidden.base, self._harness.timed())
 
     def observe(self, proposal: Proposal, time_us: float, deadline: float) -> Observation:
         """A candidate that has been screened, or the original, now with its listings."""

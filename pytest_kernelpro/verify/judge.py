@@ -1,8 +1,8 @@
 """The correctness checks. They run in pytest's process; the candidate's only ever sees inputs."""
 
 import dataclasses
+import functools
 import gc
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from pytest_kernelpro.capture.call import Inputs, is_argument
 from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong, tells_of_full_memory
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
+from pytest_kernelpro.verify.full_device import once_it_fits
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results, same_results
 from pytest_kernelpro.verify.runner import GONE, NEW_TENSOR, POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.variants import Variant
@@ -20,16 +21,10 @@ from pytest_kernelpro.verify.wrong_places import where_wrong
 
 # Above this, nothing is kept between calls that can be made again.
 LARGE_INPUT_BYTES = 512 << 20
-# Another run's peak of memory passes in a moment.
-WAITS_FOR_MEMORY_S = (1.0, 3.0)
 
 
 def is_large(inputs: Inputs) -> bool:
     return size_in_bytes(inputs.values()) > LARGE_INPUT_BYTES
-
-
-def no_memory_for(inputs: str) -> MemoryError:
-    return MemoryError(f"the device ran out of memory on {inputs}; free it, or give the test smaller inputs")
 
 
 @dataclass
@@ -181,16 +176,8 @@ class Judge:
 
     def _answer_once_it_fits(self, variant: Variant, *, keep: bool) -> Answer:
         """Inputs that are no larger than the test's may not be dropped, or a full device would weaken the proof."""
-        waits = iter(WAITS_FOR_MEMORY_S)
-        while True:
-            try:
-                return self._answer(variant, keep=keep)
-            except Unusable as problem:
-                if variant.is_larger or not tells_of_full_memory(str(problem)):
-                    raise
-                if (wait_s := next(waits, None)) is None:
-                    raise no_memory_for(variant.name) from None
-            time.sleep(wait_s)
+        answer = functools.partial(self._answer, variant, keep=keep)
+        return answer() if variant.is_larger else once_it_fits(answer, variant.name)
 
     def _check(self, candidate: Runner, variants: Iterable[Variant], *, thorough: bool) -> Checked:
         checked = Checked()

@@ -15,6 +15,7 @@ import torch
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Call, device_of, tensors_in
 from pytest_kernelpro.capture.frontends import triton_adapter
+from pytest_kernelpro.capture.frontends.triton_adapter.untuned import untuned
 from pytest_kernelpro.capture.import_hooks import when_imported
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import is_plain, map_leaves
@@ -24,7 +25,7 @@ from pytest_kernelpro.measure.stack import with_room
 from pytest_kernelpro.own_work import own_work
 from pytest_kernelpro.verify.judge import is_large
 from pytest_kernelpro.worker import construction, loop, outputs, raised, server
-from pytest_kernelpro.worker.arena import Arena
+from pytest_kernelpro.worker.arena import Arena, Slot
 from pytest_kernelpro.worker.built_code import BuiltCode
 from pytest_kernelpro.worker.channel import Channel, Message
 from pytest_kernelpro.worker.child_pytest import TO_THE_END, ChildPytest, failure_of
@@ -222,6 +223,7 @@ class _Test(ChildPytest, triton_adapter.Listener):
         host, project = self._host, Project(self.tree)
         found: Message = {"shapes": {name: list(tensor.shape) for name, tensor in tensors_in(call.inputs).items()}}
         calls = server.Server(call, self._options.get("reference"), *host.arenas, project, host.tracing)
+        usual_forms = {name: (str(each.dtype), tuple(each.shape)) for name, each in tensors_in(call.inputs).items()}
         if self._stops.walks:
             found |= {"place": self._stops.place} | describe_call(call, self._options)
         elif is_large(call.inputs):
@@ -234,11 +236,17 @@ class _Test(ChildPytest, triton_adapter.Listener):
             elif message["do"] == "export":
                 host.channel.send(export_inputs(call, host.arenas[0], message))
             else:
-                is_timed = message["request"]["trace"] == "no" and message["request"]["poison"] is None
-                with triton_adapter.unwatched() if is_timed else contextlib.nullcontext():
+                with self._triton_for(message, usual_forms):
                     reply = calls.answer(message)
                 host.channel.send(reply | self._after_call())
         return message
+
+    def _triton_for(self, call: Message, usual_forms: Message) -> contextlib.AbstractContextManager[None]:
+        if call["request"]["poison"] is None:
+            return triton_adapter.unwatched() if call["request"]["trace"] == "no" else contextlib.nullcontext()
+        slots = {name: Slot.from_json(slot) for name, slot in call["slots"].items()}
+        is_usual = usual_forms == {name: (f"torch.{slot.dtype}", slot.shape) for name, slot in slots.items()}
+        return contextlib.nullcontext() if is_usual else untuned(is_original=not self._job["changed"])
 
     def _after_call(self) -> Message:
         host = self._host

@@ -1,12 +1,10 @@
 """Putting probes to the original and the patch, and keeping account of what they showed."""
 
-import contextlib
 import copy
 import dataclasses
 import logging
 import random
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -14,7 +12,8 @@ import torch
 from pytest_kernelpro.capture.call import Inputs
 from pytest_kernelpro.errors import KernelRaised, WorkerDied, WorkerError, Wrong, tells_of_full_memory
 from pytest_kernelpro.verify import tolerance
-from pytest_kernelpro.verify.judge import WAITS_FOR_MEMORY_S, Checked, is_large, no_memory_for
+from pytest_kernelpro.verify.full_device import once_it_fits
+from pytest_kernelpro.verify.judge import Checked, is_large
 from pytest_kernelpro.verify.oracle import Answer, Oracle, Unusable, results
 from pytest_kernelpro.verify.probes.comparison import (
     Comparer,
@@ -40,22 +39,6 @@ class _NoEffect(Unusable):
 
 class _Crashed(Unusable):
     pass
-
-
-class _TooLarge(Unusable):
-    def __init__(self) -> None:
-        super().__init__("they do not fit in memory")
-
-
-@contextlib.contextmanager
-def _unless_memory_is_full() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        pass
-    except (Unusable, KernelRaised) as error:
-        if isinstance(error, _TooLarge) or not tells_of_full_memory(str(error)):
-            raise
 
 
 class Prober:
@@ -144,16 +127,16 @@ class Prober:
         return answered
 
     def _ask_once_it_fits(self, probe: Probe) -> Difference | None:
-        """A probe may be too large in itself. A device that is full of other work must not weaken the proof."""
-        for wait_s in (0.0, *WAITS_FOR_MEMORY_S):
-            time.sleep(wait_s)
-            with _unless_memory_is_full():
-                return self._ask(probe)
-        with _unless_memory_is_full():
+        def usual_calls() -> None:
             for runner in (self._oracle.original, self._candidate):
                 runner.run(self.inputs, self._checking(Request()))
-            raise _TooLarge
-        raise no_memory_for(probe.name)
+
+        try:
+            return once_it_fits(lambda: self._ask(probe), probe.name, usual_calls)
+        except (torch.OutOfMemoryError, Unusable, KernelRaised) as error:
+            if tells_of_full_memory(str(error)):
+                raise Unusable("they do not fit in memory") from None
+            raise
 
     def _account_for(self, answered: list[tuple[Probe, Difference | None]]) -> list[Probe]:
         differing = [(probe, difference) for probe, difference in answered if difference]

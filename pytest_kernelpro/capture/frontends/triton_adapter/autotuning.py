@@ -42,16 +42,17 @@ def watch_subclasses(autotuner: Any) -> None:
 
 
 def on_tuner_run(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With no GPU the tuner is shown one configuration. It then times nothing, and has no winner to store."""
+    """With no GPU, or if it is `untuned`, the tuner is shown one configuration, and so times and stores nothing."""
     outer, configs = thread.tuner_call, tuner.configs
     call = TunerCall(tuner, args, kwargs, configs)
     if outer and outer.tuner is tuner:  # a subclass has called its base
         call.configs, call.offered = outer.configs, outer.offered
     thread.tuner_call = call
+    is_untuned = len(configs) > 1 and (state.driver is not None or state.is_untuned(tuner))
     try:
-        if state.driver is not None and len(configs) > 1:
+        if is_untuned:
             try:
-                tuner.configs = [_offered(call)[_first_that_fits(call, state.driver.targets)]]
+                tuner.configs = [_offered(call)[_first_that_fits(call, state.driver.targets if state.driver else [""])]]
             except (TypeError, KeyError):  # a subclass may yet add arguments; if not, its own run raises the same
                 _log.debug("no configuration could be picked", exc_info=True)
                 call.offered = None
@@ -60,7 +61,7 @@ def on_tuner_run(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any
         return original(tuner, *args, **kwargs)
     finally:
         thread.tuner_call = outer
-        if state.driver is not None:
+        if is_untuned:
             tuner.configs = configs
 
 

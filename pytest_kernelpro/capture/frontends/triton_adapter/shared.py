@@ -49,6 +49,8 @@ class _State:
     problem: str = ""
     driver: StandInDriver | None = None
     is_unwatched: bool = False
+    # Whether an autotuner is to take a configuration without timing any.
+    is_untuned: Callable[[Any], bool] = lambda _: False
 
 
 state = _State()

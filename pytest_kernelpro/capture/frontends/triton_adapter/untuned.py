@@ -1,0 +1,31 @@
+"""Checks on other sizes and types do not tune the original's kernels, which would take minutes for each."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pytest_kernelpro.capture.frontends.triton_adapter.shared import jit_function, state
+
+_MARK = "original.mark"
+
+
+@contextmanager
+def untuned(*, is_original: bool) -> Iterator[None]:
+    """A patch's worker learns from the original's which autotuners the patch has left alone."""
+    outer, state.is_untuned = state.is_untuned, lambda tuner: _is_the_originals(tuner, marks=is_original)
+    try:
+        yield
+    finally:
+        state.is_untuned = outer
+
+
+def _is_the_originals(tuner: Any, *, marks: bool) -> bool:
+    """The mark lies in Triton's cache, since every worker reads the original's."""
+    from triton.runtime.cache import get_cache_manager
+
+    code = repr((jit_function(tuner).cache_key, list(map(str, tuner.configs))))
+    cache = get_cache_manager(hashlib.sha256(code.encode()).hexdigest())
+    if marks and not cache.has_file(_MARK):
+        cache.put(b"", _MARK)
+    return bool(cache.has_file(_MARK))
