@@ -31,6 +31,9 @@ def test_a_patch_for_gates_that_decay_needs_the_promise(project, assume, outcome
 
     assert judged.test["candidates"][0]["outcome"] == outcome, judged.output
     assert ("or never positive, stays so" in project.read("reports/kernelpro/index.html")) == (outcome == "faster")
+    if win := judged.test["searches"][0]["win"]:
+        tried = set(win["verification"]["inputs_tried"])
+        assert {"infinity in args[0]", "minus infinity in args[1]"} <= tried and "infinity in args[1]" not in tried
 
 
 def test_only_arguments_of_one_sign_keep_it():

@@ -97,12 +97,13 @@ def non_finite_values(prober: Prober) -> None:
     # Not in weights: a sum of their terms may be taken in any order, and inf - inf depends on it.
     rank = max((base[name].dim() for name in data), default=0)
     for name in [name for name in representatives(data) if base[name].dim() == rank][:_MOST_TENSORS]:
-        for words, change in (
-            (f"minus infinity in {name}", functools.partial(_scattered, -math.inf)),
-            (f"infinity in {name}", functools.partial(_scattered, math.inf)),
-            (f"whole rows of minus infinity in {name}", functools.partial(_rows_of, -math.inf)),
+        for words, place, sign in (
+            (f"minus infinity in {name}", _scattered, -1),
+            (f"infinity in {name}", _scattered, 1),
+            (f"whole rows of minus infinity in {name}", _rows_of, -1),
         ):
-            prober.each(words, [_probe(prober, words, [name], change)])
+            if prober.hidden.signs.get(name, sign) == sign:
+                prober.each(words, [_probe(prober, words, [name], functools.partial(place, sign * math.inf))])
     for words, where in _paddings(prober):
         garbage_under(prober, words, where)
 
