@@ -96,9 +96,19 @@ def test_a_new_file_in_a_diff_that_git_wrote(project, mnemonic):
     assert apply_diff(project.root, diff) == {"k.py": NEW, "k_fast.py": NEW}
 
 
-def test_a_miscounted_diff_is_not_taken_in_part(problem):
-    with pytest.raises(UnusableReply, match="correct the counts"):
-        to_proposal(problem, "agent", f"```diff\n{DIFF.replace('+1,2', '+1,1')}```", problem.sources, {})
+@pytest.mark.parametrize("counts", ["-1,2 +1,1", "-1 +1", "-1,9 +1,12"])
+def test_a_miscounted_diff_is_taken_whole(problem, counts):
+    added = "--- /dev/null\n+++ b/k_fast.py\n@@ -0,0 +1,7 @@\n+A = 1\n"
+    diff = f"{DIFF.replace('-1,2 +1,2', counts)}\n{added}"
+
+    proposal = to_proposal(problem, "agent", f"```diff\n{diff}```", problem.sources, {})
+
+    assert apply_diff(problem.root, proposal.diff) == {"k.py": NEW, "k_fast.py": "A = 1\n"}
+
+
+def test_a_hunk_with_a_line_of_no_kind_is_not_taken_in_part(problem):
+    with pytest.raises(UnusableReply, match="line 7 of the diff does not belong"):
+        to_proposal(problem, "agent", f"```diff\n{DIFF}g = 1\n+h = 2\n```", problem.sources, {})
 
 
 def test_a_reply_about_an_earlier_version_is_not_passed_over_in_silence(problem, tmp_path):

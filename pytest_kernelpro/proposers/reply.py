@@ -18,6 +18,10 @@ _BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _DIFF_START = re.compile(r"diff --git |--- .*\n\+\+\+ ")
+_HUNK = re.compile(
+    rf"^@@ -(?P<old>\d+)\S* \+(?P<new>\d+)\S* @@.*\n(?P<body>(?:(?!@@|{_DIFF_START.pattern}).*\n)*+)",
+    re.MULTILINE,
+)
 
 
 def _labelled(label: str, text: str) -> list[str]:
@@ -62,7 +66,7 @@ def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str
         text = re.sub(f"^{block['indent']}", "", block["text"], flags=re.MULTILINE)
         if block["language"].lower() in ("diff", "patch") or _DIFF_START.match(text):
             try:
-                files |= apply_diff(problem.root, text, shown | files)
+                files |= apply_diff(problem.root, _recounted(text), shown | files)
             except PatchError as error:
                 raise UnusableReply(f"the reply's diff is unusable: {error}") from None
         elif names:
@@ -77,6 +81,18 @@ def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str
         if os.path.lexists(problem.root / name):
             raise UnusableReply(f"the reply changes {name}, which is not among the sources")
     return {name: with_line_ends_of(shown.get(name, ""), text) for name, text in files.items()}
+
+
+def _recounted(diff: str) -> str:
+    """Models miscount a hunk's lines, and here the fence shows where the diff ends."""
+
+    def with_counts(hunk: re.Match[str]) -> str:
+        body = hunk["body"].rstrip("\n")
+        signs = [line[:1] for line in body.split("\n") if not line.startswith("\\")]
+        old, new = (sum(sign != other for sign in signs) for other in "+-")
+        return f"@@ -{hunk['old']},{old} +{hunk['new']},{new} @@\n{body}\n"
+
+    return _HUNK.sub(with_counts, diff)
 
 
 def _still_used(problem: Problem, texts: dict[str, str], written: Collection[str]) -> dict[str, str]:
