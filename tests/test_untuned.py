@@ -13,6 +13,14 @@ def old_kernel(x):
     pass
 
 
+before_the_patch = old_kernel
+
+
+@triton.jit
+def old_kernel(x):
+    pass
+
+
 @triton.jit
 def new_kernel(x):
     pass
@@ -32,7 +40,7 @@ def test_only_the_originals_own_autotuner_is_spared(tmp_path, monkeypatch):
     with untuned(is_original=False):
         assert configs_shown(old_kernel, (4, 8)) == 2
     with untuned(is_original=True):
-        assert configs_shown(old_kernel, (4, 8)) == 1
+        assert configs_shown(before_the_patch, (4, 8)) == 1
     with untuned(is_original=False):
         assert configs_shown(old_kernel, (4, 8)) == 1
         assert configs_shown(old_kernel, (4, 8, 16)) == 3

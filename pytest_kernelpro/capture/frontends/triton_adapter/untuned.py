@@ -24,7 +24,8 @@ def _is_the_originals(tuner: Any, *, marks: bool) -> bool:
     """The mark lies in Triton's cache, since every worker reads the original's."""
     from triton.runtime.cache import get_cache_manager
 
-    code = repr((jit_function(tuner).cache_key, list(map(str, tuner.configs))))
+    # Not Triton's own key, which changes when a patch adds a line above the kernel.
+    code = repr((jit_function(tuner).src, list(map(str, tuner.configs))))
     cache = get_cache_manager(hashlib.sha256(code.encode()).hexdigest())
     if marks and not cache.has_file(_MARK):
         cache.put(b"", _MARK)
