@@ -108,6 +108,19 @@ def test_rounds_through_files(ablate, tmp_path):
     assert "was begun with settings" in ablate(*flags, "--set", "min_gain=0.1")[1]
 
 
+def test_a_finalist_that_a_full_device_turned_down_is_verified_again_alone(ablate, tmp_path, monkeypatch):
+    flags = ("--files", "--compare", "diagnoses", "--candidates", "1", "--verify", "--jobs", "2")
+    ablate(*flags)
+    for feedback in ("diagnoses", "none"):
+        (tmp_path / f"prompts/{feedback}-0.reply.md").write_text("2")
+    monkeypatch.setattr(ablation, "ran_out_of_memory", lambda _: True)
+
+    status, output, runs = ablate(*flags)
+
+    assert (status, len(runs), output.count("will run again alone")) == (1, 4, 2)
+    assert "| failed | failed |" in output and "it ran out of memory" in output
+
+
 def test_a_check_is_given_the_replies_in_the_shared_folder(ablate, tmp_path):
     ablate("--files", "--compare", "diagnoses")
     (tmp_path / "prompts/none-0.reply.md").write_text("2")

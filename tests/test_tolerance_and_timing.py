@@ -283,6 +283,29 @@ def test_a_full_device_does_not_excuse_a_candidate_from_a_check(monkeypatch):
         verify(short_of_memory_on(lambda x: x.max() > 100, times=2), wrong_when_large, x)
 
 
+def test_a_moments_want_of_memory_does_not_cost_the_proof_its_fp64(monkeypatch):
+    monkeypatch.setattr("pytest_kernelpro.verify.full_device.WAITS_S", (0, 0))
+    original = short_of_memory_on(lambda x: x.dtype == torch.float64, times=2)
+    given = {"args[0]": torch.rand(64, 48)}
+    oracle = Oracle(InThisProcess(original, given), HiddenInputs(given), Policy(), has_reference=False, opaque=False)
+
+    oracle.answer(given)
+
+    assert oracle.describe().endswith("against the original in fp64")
+
+
+def test_a_gated_layer_gets_ragged_sizes_that_keep_its_halves_equal():
+    def gated(x, gate_and_up, down):
+        gate, up = (x @ gate_and_up).chunk(2, -1)
+        return (gate * up) @ down
+
+    def whole_tiles_only(x, gate_and_up, down):
+        return gated(x, gate_and_up, down * (torch.arange(len(down)) < len(down) // 8 * 8)[:, None])
+
+    with pytest.raises(Wrong, match=r"on sizes \S+, \d+×82, 41×"):
+        verify(gated, whole_tiles_only, torch.randn(20, 24), torch.randn(24, 128), torch.randn(64, 24))
+
+
 def test_inputs_larger_than_the_tests_may_be_dropped_for_want_of_memory():
     checked = verify(short_of_memory_on(lambda x: x.numel() > 64 * 48), lambda x: x + x, torch.rand(64, 48))
 

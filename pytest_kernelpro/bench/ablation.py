@@ -11,6 +11,7 @@ from pytest_kernelpro.bench.arms import AblationArm, Terms, Trial
 from pytest_kernelpro.bench.jobs import LOG, REPORT, Memory, run_pytest, side_by_side
 from pytest_kernelpro.bench.projects import read_report
 from pytest_kernelpro.bench.replies import hand_over
+from pytest_kernelpro.bench.rows import ran_out_of_memory
 from pytest_kernelpro.bench.suite import Suite
 from pytest_kernelpro.bench.tasks import Outlook, Task, look_ahead
 from pytest_kernelpro.errors import ConfigError
@@ -48,7 +49,12 @@ class Ablation:
                 # Screening needs fewer processes than verifying does.
                 share = 1.0 if self.verifies and not self._to_ask(trials[task, arm]) else 2 / 3
                 with memory.holding(share * outlooks[task].device_bytes):
-                    trial = trials[task, arm] = self._advance(task, outlooks[task], trials[task, arm])
+                    trial, was_cramped = self._advance(task, outlooks[task], trials[task, arm])
+                if was_cramped and jobs > 1:
+                    self.suite.say(f"{task.name}, {arm.name} ran out of memory beside others, and will run again alone")
+                    with memory.holding(memory.total):
+                        trial, _ = self._advance(task, outlooks[task], trial)
+                trials[task, arm] = trial
                 stored.save(self._project(task, arm) / "trial.json", trial)
                 used = counted(len(trial.speedups), "candidate")
                 self.suite.say(f"{task.name}, {arm.name}: {trial.score:.2f}× from {used}. {trial.note}".rstrip())
@@ -103,7 +109,8 @@ class Ablation:
     def _to_ask(self, trial: Trial) -> int:
         return min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
 
-    def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> Trial:
+    def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> tuple[Trial, bool]:
+        """With whether a full device has cost it a result or weakened a proof."""
         to_ask = self._to_ask(trial)
         counts = trial.arm.feedback != "none" and (to_ask > 0 or not self.per_round)  # only prompts show them
         verifies = self.verifies and not to_ask
@@ -122,17 +129,20 @@ class Ablation:
         try:
             result, _ = read_report(project / REPORT)
         except (ConfigError, ValueError):
-            trial = dataclasses.replace(trial, note=f"pytest exited with {status}", failed=True)
+            trial, was_cramped = dataclasses.replace(trial, note=f"pytest exited with {status}", failed=True), False
         else:
             trial = self._with_result(trial, result)
+            was_cramped = (trial.failed or verifies) and ran_out_of_memory(result)
+        if was_cramped and not trial.failed and not result.searches[0].win:
+            trial = dataclasses.replace(trial, note="it ran out of memory", failed=True)
         if trial.failed:
-            return dataclasses.replace(trial, note=f"{trial.note}; see {project / LOG}")
+            return dataclasses.replace(trial, note=f"{trial.note}; see {project / LOG}"), was_cramped
         for name in trial.waiting:
             self.exchange.mkdir(exist_ok=True)
             shutil.copyfile(
                 project / REPORT / PROMPT_FOLDER / (name + PROMPT_SUFFIX), self.exchange / (name + PROMPT_SUFFIX)
             )
-        return trial
+        return trial, was_cramped
 
     def _with_result(self, trial: Trial, result: TestResult) -> Trial:
         if not result.searches:

@@ -15,6 +15,8 @@ import torch
 T = TypeVar("T")
 REPORT = "reports/kernelpro"
 LOG = "pytest.log"
+# The estimates are right on average, and several tasks may peak at once.
+_SHARE_TO_PLAN = 0.75
 
 
 class Memory:
@@ -22,7 +24,7 @@ class Memory:
 
     def __init__(self, device: str) -> None:
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self.total = torch.cuda.mem_get_info()[0] if device == "cuda" else host_bytes
+        self.total = _SHARE_TO_PLAN * (torch.cuda.mem_get_info()[0] if device == "cuda" else host_bytes)
         self._free: float = self.total
         self._changed = threading.Condition()
 

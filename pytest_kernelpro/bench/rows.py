@@ -148,5 +148,6 @@ def _judged_shape(label: str, call: JudgedCall, *, is_just_compile: bool) -> Sha
 def ran_out_of_memory(result: TestResult) -> bool:
     texts = [*result.reasons, *(candidate.reason for candidate in result.candidates)]
     for search in result.searches:
-        texts += [search.summary, *(search.win.verification.inputs_dropped.values() if search.win else ())]
+        proof = search.win and search.win.verification
+        texts += [search.summary, *((proof.tolerance, *proof.inputs_dropped.values()) if proof else ())]
     return any(map(tells_of_full_memory, texts))

@@ -1,6 +1,7 @@
 """What a call must give on some inputs, worked out from the original and its reference."""
 
 import dataclasses
+import functools
 import random
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +12,7 @@ from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.errors import KernelProError, WorkerError
 from pytest_kernelpro.verify import tolerance, widening
+from pytest_kernelpro.verify.full_device import retried
 from pytest_kernelpro.verify.reference import expectation
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 from pytest_kernelpro.verify.small_values import SmallValues
@@ -151,17 +153,17 @@ class Oracle:
             self._random = repeats_exactly and self._follows_the_seed(run, inputs, request)
             if self._random:
                 self._source, self._why_not_fp64 = None, "it draws random numbers, which a candidate must draw alike"
+        calibrate = functools.partial(self._calibrate, own, inputs, request, may_change, kind)
         try:
-            expected = (
-                self._finite(own) if kind == "degenerate" else self._calibrate(own, inputs, request, may_change, kind)
-            )
+            # A first failure gives up fp64 for the whole proof, so a moment's want of memory must not cause one.
+            expected = self._finite(own) if kind == "degenerate" else retried(calibrate) if first_call else calibrate()
         except (Unusable, WorkerError) as problem:
             # In its other mode a module may draw random numbers, and no longer be what the reference computes.
             if kind == "mode" or (kind == "default" and not isinstance(problem, _Disagrees)):
                 expected = self._bounds(own, {}, inputs, request, may_change, kind)
             elif first_call and self._source and not (self._is_for_a_probe and isinstance(problem, _Unfit)):
                 self._source, self._why_not_fp64 = None, f"fp64 gives no answer ({problem})"
-                expected = self._calibrate(own, inputs, request, may_change, kind)
+                expected = calibrate()
             else:
                 raise Unusable(str(problem) if isinstance(problem, Unusable) else f"in fp64 it {problem}") from None
         without_tensors = dataclasses.replace(run, outputs={}, changed={})

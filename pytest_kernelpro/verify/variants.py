@@ -255,6 +255,8 @@ class HiddenInputs:
         if sum(tensor.numel() for tensor in self.base.values()) < _LARGE and free:
             plans.append(by_size({max(free)}, lambda size: size + _odd_multiple(size)))
         plans += [by_size({size}, _ragged) for size in sorted(free, reverse=True)[:3]]
+        # A fused gate and up projection is twice as wide as the down projection is deep, and has to stay so.
+        plans.append(by_size(free, lambda size: _ragged_in_proportion(size, free)))
         # Sizes that are equal in the test need not be, as with a square matrix.
         shaped = [name for name, shape in shapes.items() if shape]
         for names, dim in ((shaped[:1], 0), (shaped[-1:], -1), (shaped, 0), (shaped, -1)):
@@ -386,6 +388,11 @@ def _kept_distinct(indices: torch.Tensor, before: torch.Tensor, moves: dict[int,
         return indices
     ranks = indices.argsort(stable=True).argsort()
     return (ranks * (room - 1) // (len(indices) - 1)).to(indices.dtype)
+
+
+def _ragged_in_proportion(size: int, sizes: set[int]) -> int:
+    factor = next((each for each in (2, 3) if not size % each and size // each in sizes), None)
+    return factor * _ragged_in_proportion(size // factor, sizes) if factor else _ragged(size)
 
 
 def _ragged(size: int) -> int:
