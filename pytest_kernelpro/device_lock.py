@@ -40,6 +40,8 @@ class _Lock:
 
     def __init__(self, name: str) -> None:
         self.gate, self.door, self.room = (_open(f"{name}.{part}") for part in ("gate", "door", "room"))
+        # Held by a timer that is disturbed by work on the host too.
+        self.quiet = _open(f"{name}.quiet")
 
     def take(self, mode: int) -> None:
         try:
@@ -58,12 +60,17 @@ class _Lock:
         fcntl.flock(self.gate, fcntl.LOCK_UN)
 
     def is_awaited(self) -> bool:
-        try:
-            fcntl.flock(self.door, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        fcntl.flock(self.door, fcntl.LOCK_UN)
-        return False
+        return _is_held(self.door)
+
+
+def _is_held(descriptor: int) -> bool:
+    """Exclusively, by another process."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False
 
 
 def _open(name: str) -> int:
@@ -128,7 +135,7 @@ def _forget_in_child() -> None:
     """Or a data loader that outlived a killed pytest would keep the lock."""
     global _holder
     for lock in _holder.locks.values():
-        for descriptor in (lock.gate, lock.door, lock.room):
+        for descriptor in (lock.gate, lock.door, lock.room, lock.quiet):
             os.close(descriptor)
     _holder = _Holder()
 
@@ -178,6 +185,23 @@ def _claiming(device: "torch.device | None", mode: int) -> Iterator[None]:
 def exclusive(device: "torch.device") -> AbstractContextManager[None]:
     """While something is timed."""
     return _claiming(device, fcntl.LOCK_EX)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Inside `exclusive`, while the host's time counts: other runs pause their compilers too."""
+    lock = _holder.held and _holder.locks[_holder.held[0]]
+    if lock:
+        fcntl.flock(lock.quiet, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        if lock:
+            fcntl.flock(lock.quiet, fcntl.LOCK_UN)
+
+
+def is_quiet_wanted() -> bool:
+    return any(_is_held(lock.quiet) for lock in list(_holder.locks.values()))
 
 
 def shared(device: "torch.device") -> AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """The lock for each device, between real processes. They are forked, which spares each an import of PyTorch."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -196,7 +197,8 @@ def test_a_worker_that_may_not_be_paused_answers_before_a_timer_gets_in(start, t
     assert succeeds(start(time_something)) and succeeds(searching)
 
 
-def test_with_many_cores_a_worker_is_paused_only_once_it_opens_the_gpu(start, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cause", ["driver", "quiet"])
+def test_with_many_cores_a_worker_is_paused_only_for_the_gpu_or_for_quiet(start, tmp_path, monkeypatch, cause):
     monkeypatch.setattr(device_lock, "name_of", lambda _: "gpu-0")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     monkeypatch.setattr(process_group, "_GPU_FILES", str(tmp_path / "driver"))
@@ -220,9 +222,11 @@ def test_with_many_cores_a_worker_is_paused_only_once_it_opens_the_gpu(start, tm
         with device_lock.exclusive(CPU):
             time.sleep(0.3)
             assert not is_paused()
+            (tmp_path / cause).touch()
+            with device_lock.quiet() if cause == "quiet" else contextlib.nullcontext():
+                while not is_paused():
+                    time.sleep(0.01)
             (tmp_path / "driver").touch()
-            while not is_paused():
-                time.sleep(0.01)
             (tmp_path / "done").touch()
 
     searching = start(judge)

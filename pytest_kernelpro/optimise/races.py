@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, is_argument
@@ -24,7 +25,8 @@ def alone(
     seconds: float,
     is_enough: Callable[[Times], bool] = lambda _: False,
 ) -> Times:
-    with device_lock.exclusive(harness.record.device):
+    counts_the_host = any(arm.request.clock == "wall" or arm.request.burst > 1 for arm in arms.values())
+    with device_lock.exclusive(harness.record.device), device_lock.quiet() if counts_the_host else nullcontext():
         return race(arms, harness.fresh, rounds, seconds, harness.check_timed_call, is_enough)
 
 

@@ -51,10 +51,12 @@ def let_others_time() -> None:
 
 @contextlib.contextmanager
 def _keeping_off_the_gpu(processes: Sequence["Process"]) -> Iterator[None]:
-    """Stops only processes that use the GPU, as soon as they begin to. Imports and compilers go on."""
+    """Stops only processes that use the GPU, as soon as they begin to. Imports and compilers go on, unless `quiet`."""
     done = threading.Event()
 
     def stop_users() -> None:
+        for process in processes if device_lock.is_quiet_wanted() else ():
+            process.signal(signal.SIGSTOP)
         groups = {each.group for each in processes if not (each.signs and each.signs.off_the_gpu.exists())}
         for user in process_group.gpu_users(groups):
             with contextlib.suppress(OSError):
