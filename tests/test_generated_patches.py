@@ -92,6 +92,8 @@ def test_an_autotuners_other_pick_does_not_cost_the_journal(tmp_path):
     assert stem(16, {"k"}) == stem(128, {"k"}) != released != stem(128, set())
     (tmp_path / f"{released}.jsonl").touch()
     assert stem(16, {"k"}) == released
+    (tmp_path / f"{stem(128, {'k'})}.jsonl").touch()
+    assert stem(16, {"k"}) == stem(128, {"k"})
 
 
 SLOW = "import torch\n\n\ndef double(x):\n    return sum(x / 64 for _ in range(128))\n"

@@ -132,10 +132,8 @@ def _toolchain(device: torch.device) -> tuple[str, ...]:
 def journal_stem(check: Check, record: KernelCall, problem: Problem, folder: Path) -> str:
     """An autotuner may pick other code in every run. Earlier releases named a journal after its pick too."""
     name = slug(check.test_id, record.name)
-    earlier = f"{name}-{identity(check, problem)}"
-    if (folder / f"{earlier}.jsonl").exists():
-        return earlier
-    return f"{name}-{identity(check, problem, record.autotuned)}"
+    stems = [f"{name}-{identity(check, problem, left_out)}" for left_out in (record.autotuned, ())]
+    return next((stem for stem in stems if (folder / f"{stem}.jsonl").exists()), stems[0])
 
 
 def identity(check: Check, problem: Problem, but_kernels: Collection[str] = ()) -> str:

@@ -12,8 +12,12 @@ _MARK = "original.mark"
 
 @contextmanager
 def untuned(*, is_original: bool) -> Iterator[None]:
-    """A patch's worker learns from the original's which autotuners the patch has left alone."""
-    outer, state.is_untuned = state.is_untuned, lambda tuner: _is_the_originals(tuner, marks=is_original)
+    """In a patch's worker only its fallback is spared: an autotuner of the original's that has picked nothing yet."""
+
+    def is_spared(tuner: Any) -> bool:
+        return (is_original or not tuner.cache) and _is_the_originals(tuner, marks=is_original)
+
+    outer, state.is_untuned = state.is_untuned, is_spared
     try:
         yield
     finally:
