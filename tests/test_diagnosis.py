@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.check.diagnosis import diagnosed, why_not_counted
+from pytest_kernelpro.check.diagnosis import advice_on, diagnosed, why_not_counted
 from pytest_kernelpro.check.watch import Watch
 from pytest_kernelpro.diagnose import manual
 from pytest_kernelpro.diagnose.expression import Expression
@@ -21,7 +21,7 @@ from pytest_kernelpro.keys import GATE_ONLY, WORKER_VARIABLE
 from pytest_kernelpro.measure.gaps import launches_of, timeline_metrics
 from pytest_kernelpro.measure.hot_lines import TOPICS
 from pytest_kernelpro.metrics import COUNTERS, NAMES, TIMELINE
-from pytest_kernelpro.model import Span
+from pytest_kernelpro.model import Kernel, Launch, Profile, Reading, Span
 from pytest_kernelpro.optimise.feedback import feedback_on
 from pytest_kernelpro.report import terminal
 from pytest_kernelpro.report.files import read_results, write_report
@@ -281,3 +281,15 @@ def test_a_searchs_gate_takes_no_timeline(tmp_path, monkeypatch, worker, spans):
     watch.call(torch.neg, torch.ones(8))
 
     assert [span.name for span in watch.calls[0].timeline] == spans
+
+
+@pytest.mark.parametrize(("own_us", "gains"), [(4000, [8]), (1.2, [])])
+def test_narrow_loads_are_judged_by_the_kernels_own_time_and_promise_no_more_than_their_width(own_us, gains):
+    kernel = Kernel("k", "sm_90", "triton", Reading({"load_bits": 16}))
+    launch = Launch("k", "k", 1, own_us, own_us / 4000, "memory-bound", floor_us=own_us / 100)
+    metrics = {"arch": "sm_90", "time_us": 4000.0}
+    profile = Profile("f", "", 4000, (), kernels=("k",), metrics=metrics, launches=(launch,))
+
+    found = advice_on(RULES, [kernel], [], [profile])
+
+    assert [each.expected_gain for each in found if each.code == "KP105"] == gains
