@@ -46,6 +46,17 @@ def test_a_square_image_grows_in_width_alone(prober):
     assert "a length of 4096 in place of 128" not in checked.dropped
 
 
+@pytest.mark.parametrize(("shape", "is_tried"), [((8, 128), True), ((8, 128, 128), False)])
+def test_only_a_square_is_held_to_a_size_and_then_the_report_says_so(prober, monkeypatch, shape, is_tried):
+    monkeypatch.setattr(shapes, "_ELEMENTS", 1)
+    asking, checked = prober(torch.neg, torch.neg, torch.randn(shape))
+    shapes.long_dimensions(asking)
+
+    words = "a length of 4096 in place of 128"
+    assert any(each.startswith(words) for each in checked.tried) == is_tried
+    assert checked.dropped.get(words) == (None if is_tried else "they would be far larger than the test's")
+
+
 def short_of_memory(begins, calls):
     """It hides NaN, and from the first call for which `begins` holds it finds no memory so many times."""
     failures = []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from pytest_kernelpro.capture.call import Inputs, shapes_in_words
+from pytest_kernelpro.verify.oracle import Unusable
 from pytest_kernelpro.verify.probes.probe import Probe, Weight
 from pytest_kernelpro.verify.probes.prober import Prober
 from pytest_kernelpro.verify.variants import HiddenInputs
@@ -16,7 +17,7 @@ _MOST_GROUPS, _MOST_GROWTH, _MOST_BROADCAST = 3, 16, 4
 _LONG = 4096
 # What other sizes shrink to meanwhile. A roomy one still holds a convolution's window.
 _TINY, _ROOMY = 4, 16
-# No tensor of a probe holds more than this, or than twice the test's largest.
+# A square, or a roomy tensor, grows to at most this many values, or twice the test's largest.
 _ELEMENTS = 1 << 24
 
 
@@ -41,7 +42,11 @@ def _with_sizes(hidden: HiddenInputs, moves: dict[int, int]) -> Inputs:
     return hidden.resized({name: tuple(moves.get(size, size) for size in shape) for name, shape in shapes})
 
 
-def _grown(hidden: HiddenInputs, old: int, new: int, others: int) -> Iterator[Inputs]:
+def _too_large() -> Inputs:
+    raise Unusable("they would be far larger than the test's")
+
+
+def _grown(words: str, hidden: HiddenInputs, old: int, new: int, others: int) -> Iterator[Probe]:
     """With that size grown wherever it stands, and then only in each tensor's last place, as an image's width."""
 
     def resized(shape: tuple[int, ...], places: list[int], most: int) -> tuple[int, ...]:
@@ -52,9 +57,10 @@ def _grown(hidden: HiddenInputs, old: int, new: int, others: int) -> Iterator[In
     everywhere = {name: resized(shape, places[name], others) for name, shape in hidden.shapes.items()}
     last = {name: resized(shape, places[name][-1:], _ROOMY) for name, shape in hidden.shapes.items()}
     allowed = max(_ELEMENTS, *(2 * math.prod(shape) for shape in hidden.shapes.values()))
+    is_square = any(len(each) > 1 for each in places.values())
     for shapes in [everywhere] if last == everywhere else [everywhere, last]:
-        if max(map(math.prod, shapes.values())) <= allowed:
-            yield hidden.resized(shapes)
+        fits = (shapes is everywhere and not is_square) or max(map(math.prod, shapes.values())) <= allowed
+        yield _sized(words, hidden.resized(shapes)) if fits else Probe(words, _too_large)
 
 
 def _sized(words: str, inputs: Inputs, weight: Weight = "strict") -> Probe:
@@ -115,8 +121,8 @@ def odd_sizes(prober: Prober, named: Iterable[int]) -> None:
     _lengths(prober, 1, "a length of 1")
     for old in sorted(hidden.free_sizes)[-_MOST_GROUPS:]:
         if limit := max((number for number in named if old <= number <= _MOST_GROWTH * old), default=0):
-            words, grown = f"a size above the patch's {limit}", _grown(hidden, old, limit + 3, _ROOMY)
-            prober.first(f"a size above {limit}", (_sized(words, inputs) for inputs in grown))
+            words = f"a size above the patch's {limit}"
+            prober.first(f"a size above {limit}", _grown(words, hidden, old, limit + 3, _ROOMY))
     later = [name for name, shape in hidden.shapes.items() if len(shape) > 1][1:] if not prober.is_opaque else []
     places = [(name, dim) for name in later for dim in (0, 1) if hidden.shapes[name][dim] > 1]
     prober.each("broadcast arguments", (_broadcast(prober, *place) for place in places[:_MOST_BROADCAST]))
@@ -131,7 +137,7 @@ def long_dimensions(prober: Prober) -> None:
     for old in () if prober.is_opaque or prober.gives_integers else sorted(hidden.free_sizes)[-_MOST_GROUPS:]:
         if (new := min(32 * old, _LONG)) >= 4 * old:
             words = f"a length of {new} in place of {old}"
-            prober.first(words, (_sized(words, inputs) for inputs in _grown(hidden, old, new, _TINY)))
+            prober.first(words, _grown(words, hidden, old, new, _TINY))
 
 
 def untied_sizes(prober: Prober) -> None:
