@@ -112,7 +112,7 @@ class Process:
     ) -> None:
         """With the project's root as `forked_for`, it is a worker from the warm parent, if that can give one."""
         self._memory_bytes = memory_bytes or process_group.usual_memory_limit()
-        if forked_for:
+        if forked_for and not warm_parent().obstacle:
             warm_parent().wait_until_idle(let_others_time)
         ours, theirs = socket.socketpair()
         descriptors = (theirs.fileno(), *shared)
