@@ -17,7 +17,7 @@ from pytest_kernelpro.bench.arms import AblationArm, Trial
 from pytest_kernelpro.bench.contrasts import sign_flip_p, summary
 from pytest_kernelpro.bench.projects import id_of_test
 from pytest_kernelpro.bench.replies import answered_projects
-from pytest_kernelpro.bench.tasks import find_tasks, look_ahead
+from pytest_kernelpro.bench.tasks import Outlook, find_tasks, look_ahead
 from pytest_kernelpro.cli import main
 from pytest_kernelpro.model import Candidate, Search, TestResult
 from pytest_kernelpro.patch import apply_diff
@@ -114,6 +114,7 @@ def test_a_finalist_that_a_full_device_turned_down_is_verified_again_alone(ablat
     for feedback in ("diagnoses", "none"):
         (tmp_path / f"prompts/{feedback}-0.reply.md").write_text("2")
     monkeypatch.setattr(ablation, "ran_out_of_memory", lambda _: True)
+    monkeypatch.setattr(ablation, "look_ahead", lambda _: Outlook(1.0, has_products=False))
 
     status, output, runs = ablate(*flags)
 

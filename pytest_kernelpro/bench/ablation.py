@@ -47,10 +47,10 @@ class Ablation:
 
             def advance(task: Task, arm: AblationArm) -> None:
                 # Screening needs fewer processes than verifying does.
-                share = 1.0 if self.verifies and not self._to_ask(trials[task, arm]) else 2 / 3
-                with memory.holding(share * outlooks[task].device_bytes):
+                wanted = outlooks[task].device_bytes * (1.0 if self._verifies_now(trials[task, arm]) else 2 / 3)
+                with memory.holding(wanted):
                     trial, was_cramped = self._advance(task, outlooks[task], trials[task, arm])
-                if was_cramped and jobs > 1:
+                if was_cramped and jobs > 1 and memory.leaves_room(wanted):
                     self.suite.say(f"{task.name}, {arm.name} ran out of memory beside others, and will run again alone")
                     with memory.holding(memory.total):
                         trial, _ = self._advance(task, outlooks[task], trial)
@@ -109,11 +109,14 @@ class Ablation:
     def _to_ask(self, trial: Trial) -> int:
         return min(self.per_round, self.budget - len(trial.speedups) - len(trial.waiting))
 
+    def _verifies_now(self, trial: Trial) -> bool:
+        return self.verifies and not self._to_ask(trial)
+
     def _advance(self, task: Task, outlook: Outlook, trial: Trial) -> tuple[Trial, bool]:
         """With whether a full device has cost it a result or weakened a proof."""
         to_ask = self._to_ask(trial)
         counts = trial.arm.feedback != "none" and (to_ask > 0 or not self.per_round)  # only prompts show them
-        verifies = self.verifies and not to_ask
+        verifies = self._verifies_now(trial)
         project = self._suite_of(
             trial.arm,
             max_candidates=self.budget,
@@ -133,8 +136,8 @@ class Ablation:
         else:
             trial = self._with_result(trial, result)
             was_cramped = (trial.failed or verifies) and ran_out_of_memory(result)
-        if was_cramped and not trial.failed and not result.searches[0].win:
-            trial = dataclasses.replace(trial, note="it ran out of memory", failed=True)
+            if was_cramped and not trial.failed and not result.searches[0].win:
+                trial = dataclasses.replace(trial, note="it ran out of memory", failed=True)
         if trial.failed:
             return dataclasses.replace(trial, note=f"{trial.note}; see {project / LOG}"), was_cramped
         for name in trial.waiting:

@@ -28,6 +28,10 @@ class Memory:
         self._free: float = self.total
         self._changed = threading.Condition()
 
+    def leaves_room(self, wanted: float) -> bool:
+        """Whether other tasks can run beside one that wants so much."""
+        return wanted < self.total
+
     @contextmanager
     def holding(self, wanted: float) -> Iterator[None]:
         with self.holding_largest({None: wanted}):

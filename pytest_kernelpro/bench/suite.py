@@ -90,7 +90,7 @@ class Suite:
                     done[task.name, task.digest] = self._only_ask(task, done[task.name, task.digest])
                     return
                 row, was_cramped = self._run(task, outlook)
-            if was_cramped and jobs > 1 and outlook.device_bytes < memory.total:
+            if was_cramped and jobs > 1 and memory.leaves_room(outlook.device_bytes):
                 self.say(f"{task.name} ran out of memory beside other tasks, and will run again alone")
                 with memory.holding(memory.total):
                     row, _ = self._run(task, outlook)
