@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -54,14 +54,24 @@ def channels_last_format(tensor: torch.Tensor) -> torch.memory_format | None:
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Equal, with NaN equal to itself."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
+    return first.shape == second.shape and first.dtype == second.dtype and torch.equal(*_as_integers(first, second))
+
+
+def have_same_bits(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """For pairs of one shape and type each. It waits for a GPU once, since on a shared one each wait takes long."""
+    verdicts = [torch.eq(*_as_integers(*pair)).all() if pair[0].is_cuda else same_bits(*pair) for pair in pairs]
+    pending = [each for each in verdicts if isinstance(each, torch.Tensor)]
+    fetched = iter(torch.stack([each.to(pending[0].device) for each in pending]).tolist() if pending else ())
+    return [each if isinstance(each, bool) else next(fetched) for each in verdicts]
+
+
+def _as_integers(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if first.is_complex():
         first, second = torch.view_as_real(first), torch.view_as_real(second)
     integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
     if _is_whole_words(first) and _is_whole_words(second):  # a CPU compares value by value, so wider ones are quicker
         first, second, integer = first.detach().view(-1), second.detach().view(-1), torch.int64
-    return torch.equal(first.detach().view(integer), second.detach().view(integer))
+    return first.detach().view(integer), second.detach().view(integer)
 
 
 def _is_whole_words(tensor: torch.Tensor) -> bool:

@@ -87,7 +87,9 @@ class Backward:
             forms = tuple(map(Form.of, tracked))
             # Where a result's size follows the values, its gradient can only be drawn now.
             incoming = self.incoming if forms == self.forms else incoming_gradients(forms, self.seed)
-            found = torch.autograd.grad(tracked, sources, incoming, self.keeps_graph, allow_unused=True)
+            # A training step hands over to autograd's thread once, and not once for each layer.
+            with torch.autograd.set_multithreading_enabled(False):
+                found = torch.autograd.grad(tracked, sources, incoming, self.keeps_graph, allow_unused=True)
             return Passes(result, dict(zip(wanted, found, strict=True)))
 
         return both_passes

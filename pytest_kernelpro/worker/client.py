@@ -18,7 +18,7 @@ import torch
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, device_of, tensors_in
-from pytest_kernelpro.capture.tensors import same_bits, without_broadcast, write
+from pytest_kernelpro.capture.tensors import have_same_bits, without_broadcast, write
 from pytest_kernelpro.errors import KernelRaised, OutOfTime, PatchError, WorkerDied, WorkerError, WorkerTimeout
 from pytest_kernelpro.jsonable import from_json
 from pytest_kernelpro.model import Kernel
@@ -353,11 +353,8 @@ class Worker:
             raise WorkerError("returns more data on every call")
         outputs = {name: self._outputs.tensor(Slot.from_json(slot)).clone() for name, slot in reply["outputs"].items()}
         views = {name: self._inputs.tensor(slot).detach() for name, slot in slots.items()}
-        changed = {
-            name: view.clone()
-            for name, view in views.items()
-            if not same_bits(view.to(tensors[name].dtype), tensors[name])
-        }
+        kept = have_same_bits((view.to(tensors[name].dtype), tensors[name]) for name, view in views.items())
+        changed = {name: view.clone() for (name, view), is_kept in zip(views.items(), kept, strict=True) if not is_kept}
         faults = dict(reply["faults"])
         if request.poison is not None and not self._guards_intact(views, slots, request.poison):
             faults["out-of-bounds"] = "writes outside an input"

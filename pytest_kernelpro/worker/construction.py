@@ -1,12 +1,14 @@
 """Inside a worker: noting how the test builds its modules, and building a module or another object again."""
 
 import copy
+import functools
 import inspect
 import sys
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,33 +16,41 @@ from torch import nn
 
 # By module's id, the arguments that its class was called with, by name.
 _arguments: dict[int, dict[str, Any]] = {}
-_plain_init = nn.Module.__init__
+_noting_init: Any = None
 
 
-def _noting_init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-    _plain_init(self, *args, **kwargs)
-    if torch.compiler.is_compiling():
-        return
-    frame, outermost = sys._getframe(1), None
+def _note(module: nn.Module, frame: FrameType) -> None:
+    outermost = None
     while frame.f_code.co_name == "__init__" and frame.f_back:
         given = inspect.getargvalues(frame)
-        if not given.args or given.locals.get(given.args[0]) is not self:
+        if not given.args or given.locals.get(given.args[0]) is not module:
             break
         frame, outermost = frame.f_back, given
     if outermost and not (outermost.varargs and outermost.locals[outermost.varargs]):
         named = {name: outermost.locals[name] for name in outermost.args[1:] if name in outermost.locals}
-        _arguments[id(self)] = named | (outermost.locals[outermost.keywords] if outermost.keywords else {})
-        weakref.finalize(self, _arguments.pop, id(self), None)
+        _arguments[id(module)] = named | (outermost.locals[outermost.keywords] if outermost.keywords else {})
+        weakref.finalize(module, _arguments.pop, id(module), None)
+
+
+def _noting(plain_init: Callable[..., None]) -> Callable[..., None]:
+    """A new one each time: torch.compile wraps the constructor too, and may hold on to an earlier one."""
+
+    @functools.wraps(plain_init)
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        plain_init(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _note(self, sys._getframe(1))
+
+    return init
 
 
 def note_arguments(is_on: bool) -> None:
     """Off while the kernel is called, which may build modules too and must not be slowed."""
-    global _plain_init
+    global _noting_init
     if is_on and nn.Module.__init__ is not _noting_init:
-        _plain_init = nn.Module.__init__
-        nn.Module.__init__ = _noting_init  # type: ignore[method-assign]
+        nn.Module.__init__ = _noting_init = _noting(nn.Module.__init__)  # type: ignore[method-assign]
     elif not is_on and nn.Module.__init__ is _noting_init:
-        nn.Module.__init__ = _plain_init  # type: ignore[method-assign]
+        nn.Module.__init__ = vars(_noting_init)["__wrapped__"]  # type: ignore[method-assign]
 
 
 def arguments_of(module: object) -> dict[str, Any]:

@@ -5,15 +5,15 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_argument, tensors_in
 from pytest_kernelpro.capture.project import Project
-from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast
+from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast, write
 from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.errors import tells_of_full_memory
 from pytest_kernelpro.measure.backward import Backward, timed_call
@@ -35,12 +35,24 @@ _SETTLE_S = 0.003
 _COMPILED_FROM = {"compiled": "kernel", "compiled-reference": "reference"}
 
 
-def _scaled(inputs: Inputs, factor: float) -> Inputs:
-    decoys = copied(inputs)
-    for tensor in tensors_in(decoys).values():
+def _scale(inputs: Inputs, factor: float) -> Inputs:
+    for tensor in tensors_in(inputs).values():
         if tensor.is_floating_point():
             without_broadcast(tensor.detach()).mul_(factor)
-    return decoys
+    return inputs
+
+
+@contextmanager
+def with_other_values(inputs: Inputs) -> Iterator[Inputs]:
+    """Other tensors in the same memory, which afterwards holds what it held before."""
+    tensors = tensors_in(inputs)
+    saved = tensors_in(copied(tensors))
+    aliases = {name: tensor.detach().requires_grad_(tensor.requires_grad) for name, tensor in tensors.items()}
+    try:
+        yield _scale(inputs | aliases, 0.5)
+    finally:
+        for name, tensor in tensors.items():
+            write(tensor.detach(), saved[name].detach())
 
 
 def _on_other_gradients(timed_pass: Backward | None) -> Backward | None:
@@ -236,11 +248,12 @@ class Server:
     def _rehearse(self, function: Callable[..., Any], inputs: Inputs, timed_pass: Backward | None) -> None:
         """After a wait for the judge, the host takes several times as long over a call as it does in a loop.
 
-        The call is made on other values, so that nothing kept from it can answer the timed one.
+        The call is made on other values, so that nothing kept from it can answer the timed one. They lie at the same
+        addresses, since a CUDA graph is only replayed for those.
         """
         # A fault of the kernel's shows in the call that counts.
         try:
-            with timed_call(self._call, _scaled(inputs, 0.5), timed_pass, function) as run:
+            with with_other_values(inputs) as others, timed_call(self._call, others, timed_pass, function) as run:
                 run()
         except Exception:
             _log.debug("a call on other values raised", exc_info=True)
@@ -249,7 +262,7 @@ class Server:
         self, function: Callable[..., Any], inputs: Inputs, factor: float, timed_pass: Backward | None
     ) -> Callable[[], Any]:
         """Of its arguments only: swapping a module's tensors would take the host longer than many a call."""
-        arguments = _scaled({name: value for name, value in inputs.items() if is_argument(name)}, factor)
+        arguments = _scale(copied({name: value for name, value in inputs.items() if is_argument(name)}), factor)
         with timed_call(self._call, inputs | arguments, timed_pass, function) as run:
             return run
 

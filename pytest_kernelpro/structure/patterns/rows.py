@@ -47,7 +47,7 @@ def _is_a_store(node: Node) -> bool:
 class Rows(Fused):
     reserved: tuple[str, ...] = (
         *("row", "rows", "column", "width", "half", "inner", "outer", "place", "start", "chunk", "chunks", "device"),
-        *("block", "blocks", "partials", "counters", "columns", "warps", "grid", "ticket", "index"),
+        *("block", "blocks", "partials", "counters", "columns", "per_thread", "warps", "grid", "ticket", "index"),
     )
 
     def __init__(self, anchor: Node) -> None:

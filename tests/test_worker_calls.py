@@ -1,0 +1,55 @@
+"""What a worker does around a call must leave the test's program as it was."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from pytest_kernelpro.capture.tensors import have_same_bits
+from pytest_kernelpro.worker.server import with_other_values
+
+BUILDS_AROUND_A_COMPILED_CALL = """
+import torch
+from pytest_kernelpro.worker import construction
+
+for width in (2, 3, 4):
+    construction.note_arguments(True)
+    layer = torch.nn.Linear(width, 1)
+    assert construction.arguments_of(layer)["in_features"] == width
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+construction.note_arguments(False)
+assert not construction.arguments_of(torch.nn.Linear(5, 1))
+"""
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def test_modules_are_built_and_noted_after_torch_compile_has_wrapped_their_constructor():
+    # In a new process, since torch.compile wraps it only once.
+    done = subprocess.run([sys.executable, "-c", BUILDS_AROUND_A_COMPILED_CALL], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-500:]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rehearsal_has_other_values_at_the_same_addresses_and_leaves_no_trace(device):
+    x = torch.full((3, 4), 2.0, device=device, requires_grad=True)
+    row, steps = torch.full((4,), 6.0, device=device).expand(3, 4), torch.zeros(2, dtype=torch.long, device=device)
+
+    with (
+        pytest.raises(ZeroDivisionError),
+        with_other_values({"x": x, "row": row, "steps": steps, "eps": 0.1}) as others,
+    ):
+        assert (others["x"].data_ptr(), others["x"].requires_grad, others["eps"]) == (x.data_ptr(), True, 0.1)
+        assert others["x"].eq(1).all() and others["row"].eq(3).all()
+        others["steps"].add_(1)
+        raise ZeroDivisionError
+
+    assert x.eq(2).all() and row.eq(6).all() and not steps.any() and x.is_leaf
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_pair_gets_its_own_verdict_on_its_bits(device):
+    nan, zero = torch.full((5,), torch.nan, device=device), torch.zeros(2, 2, device=device)
+    pairs = [(nan, nan.clone()), (zero, -zero), (torch.ones(3), torch.ones(3)), (zero[:0], zero[:0])]
+    pairs.append((nan, nan.nan_to_num()))
+    assert have_same_bits(pairs) == [True, False, True, True, False]
