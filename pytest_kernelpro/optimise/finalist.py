@@ -32,8 +32,9 @@ from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify.judge import Checked
 from pytest_kernelpro.verify.probes.plan import probe
 from pytest_kernelpro.verify.race import Arm, one_thread
-from pytest_kernelpro.verify.runner import Request
+from pytest_kernelpro.verify.runner import Request, Runner
 from pytest_kernelpro.verify.times import Times
+from pytest_kernelpro.verify.unwatched import Unwatched, line_out_of_sight
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
@@ -245,15 +246,26 @@ class Finalist:
         harness.set_up()
         if self._compiles:
             self._call_first()
-        checked = harness.judge.verify(candidate, scalars=False)
-        if harness.clock == "wall":
+        checked = self._proven(candidate)
+        if harness.clock == "wall":  # outside a dispatch mode a graph replays the same steps
             harness.judge.compare_in_a_loop(candidate, CALLS_TO_REPLAY)
-        memory = [costs.memory(harness, worker) for worker in (candidate, harness.original)]
+        elif line := line_out_of_sight(harness.judge, candidate):
+            watched, checked = checked, self._proven(Unwatched(candidate))
+            checked.warnings = list(dict.fromkeys((*watched.warnings, *checked.warnings)))
+            checked.warnings.append(
+                f"{line} runs only outside a dispatch mode, so what it allocates was not poisoned, and the gate may "
+                "not see its kernels"
+            )
+        return checked, [costs.memory(harness, worker) for worker in (candidate, harness.original)]
+
+    def _proven(self, candidate: Runner) -> Checked:
+        harness = self._harness
+        checked = harness.judge.verify(candidate, scalars=False)
         # A bare launch's sizes, types and strides are set by code that is not run here.
         if not harness.record.is_launch:
             numbers = {int(each) for each in re.findall(r"\b\d{2,6}\b", costs.added_text(self._diff))}
             probe(harness.judge, candidate, checked, harness.root, harness.settings.assume, numbers)
-        return checked, memory
+        return checked
 
     def _wait_for_workers(self) -> None:
         for worker in self._workers:

@@ -89,8 +89,8 @@ def norm(x, weight, eps):
 The guard takes only what the kernel handles. It asks `type(x) in (torch.Tensor, torch.nn.Parameter)` and
 `type(layer) is torch.nn.Linear`, never a class's name or `isinstance`. It steps aside for a layer that it would skip if
 that has hooks or a replaced `forward`, for gradients that it does not compute, and under torch.compile,
-torch.jit.trace, vmap and forward-mode AD. Numbers such as `eps` are arguments of the kernel. NaN and infinities come
-out as in the original.
+torch.jit.trace, vmap and forward-mode AD, but not for a dispatch mode, through which the judge reads your kernels.
+Numbers such as `eps` are arguments of the kernel. NaN and infinities come out as in the original.
 
 Keep native source in a string in the new file, and build it on first use, like this:
 

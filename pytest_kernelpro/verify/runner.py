@@ -83,6 +83,8 @@ class Request:
     backward: bool = False
     # The gradients are those of a second backward pass through the same graph.
     second_backward: bool = False
+    # With `poison`: new allocations are left as they are, so that the call meets no dispatch mode.
+    plain_allocations: bool = False
 
     @property
     def keeps_memory(self) -> bool:

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -142,6 +142,7 @@ class Server:
         function = self._functions[request.function]
         trace: dict[str, Any] = {}
         guards = GuardedAllocations(request.poison) if request.poison is not None else None
+        poisoning = guards.mode if guards and not request.plain_allocations else nullcontext()
         timed_pass = self.backward_passes.drawn(function, inputs, request.seed) if request.backward else None
         is_timed = request.clock == "wall" or not (guards or request.precise or request.gradients)
         is_large = message["release"] or request.has_room
@@ -172,7 +173,7 @@ class Server:
                 run = functools.partial(_followed_by, run, later)
             self._deliver_late(slots, request)
             watching = self._survey.watching() if request.survey != "no" else ExitStack()
-            with guards.mode if guards else ExitStack(), watching:
+            with poisoning, watching:
                 result, elapsed_us = start_call(run, self._device, request.clock)
                 started = set(threading.enumerate()) - threads
                 outputs = take_apart(result.result if timed_pass else result)
@@ -190,7 +191,7 @@ class Server:
                     name: t for name, t in tensors_in(inputs).items() if t.grad_fn and name not in differentiable
                 }
                 try:
-                    with guards.mode if guards else ExitStack():
+                    with poisoning:
                         found, is_overwritten = backward(outputs.tensors | written, differentiable, request)
                     further |= found
                 except Exception as error:  # it may have none; the judge sees whether the original has
