@@ -256,6 +256,15 @@ def test_only_a_gpu_that_mostly_waits_gets_a_graph():
     assert not (is_bound(40, 800) or is_bound(3, 20) or is_bound(40, 200, times_backward=True))
 
 
+def test_a_graph_replays_fused_kernels_only_if_they_beat_pytorchs():
+    tree = Tree(Evaluation("not-faster", "", 1.0))
+    tree.add(tree.root, Proposal("structure", "", "slower"), Evaluation("not-faster", "", 0.7))
+    assert graphs.to_replay(tree) is tree.root
+
+    faster = tree.add(tree.root, Proposal("structure", "", "faster"), Evaluation("faster", "", 1.2))
+    assert graphs.to_replay(tree) is faster
+
+
 def test_a_graph_goes_ahead_of_the_kernels_that_it_replays_but_not_of_a_models_faster_one():
     tree = Tree(Evaluation("not-faster", "", 1.0))
     for proposer, speedup in {"fusion": 3.5, "agent": 9.0, "graphs": 3.0, "structure": 4.0, "command": 3.8}.items():

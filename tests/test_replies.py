@@ -44,6 +44,23 @@ def test_any_form_of_fence_gives_the_same_patch(problem, reply):
     assert (proposal.idea, proposal.diff) == ("multiply", DIFF)
 
 
+@pytest.mark.parametrize(
+    ("chosen", "idea"),
+    [
+        ("2", "tile it"),
+        ("#1.", "fuse it"),
+        ("1, fuse both loops.", "fuse both loops"),
+        ("2) wider tiles", "wider tiles"),
+        ("2 warps a row", "2 warps a row"),
+        ("1.5 times fewer loads", "1.5 times fewer loads"),
+    ],
+)
+def test_an_idea_is_named_without_its_number(problem, chosen, idea):
+    reply = "IDEAS:\n1. fuse it\n2. tile it\n" + REPLY.replace("multiply", chosen)
+
+    assert to_proposal(problem, "agent", reply, problem.sources, {}).idea == idea
+
+
 def test_a_later_reply_may_change_an_added_file_which_goes_once_nothing_names_it(problem):
     def block(name, text):
         return f"FILE: {name}\n```python\n{text}```\n"

@@ -30,10 +30,16 @@ def is_bound_by_launches(profile: Profile) -> bool:
     return launches >= _LEAST_LAUNCHES and busy_us < _MOST_BUSY * whole_us and not profile.times_backward
 
 
+def to_replay(tree: Tree) -> Node:
+    """The fastest fused kernels, unless PyTorch's own operators are as fast."""
+    fused = (node for node in tree.ranking() if node.proposal.proposer == Structure.name and node.speedup > 1)
+    return next(fused, tree.root)
+
+
 def proposal(problem: Problem, tree: Tree) -> tuple[Node, Proposal]:
     """With the node that it grows from. Raises ProposerError, with the cause."""
     if problem.involves_the_host:
         raise ProposerError("it waits for the GPU, or copies from or to the host")
-    parent = next((node for node in tree.ranking() if node.proposal.proposer == Structure.name), tree.root)
+    parent = to_replay(tree)
     idea, diff = Structure(problem, needs_kernels=False).replayed(parent.proposal.state)
     return parent, Proposal(NAME, idea, diff)

@@ -17,6 +17,7 @@ _BLOCK = re.compile(
     r"^(?P<indent> *)(?P<fence>`{3,}) *(?P<language>\w*+)[^`\n]*\n(?P<text>.*?)^(?P=indent)(?P=fence)`*[ \t]*$",
     re.MULTILINE | re.DOTALL,
 )
+_NUMBERED = re.compile(r"#?(?P<number>\d)(?:[.,:)]?|[.,:)] +(?P<words>.+))")
 _DIFF_START = re.compile(r"diff --git |--- .*\n\+\+\+ ")
 _HUNK = re.compile(
     rf"^@@ -(?P<old>\d+)\S* \+(?P<new>\d+)\S* @@.*\n(?P<body>(?:(?!@@|{_DIFF_START.pattern}).*\n)*+)",
@@ -52,10 +53,11 @@ def to_proposal(problem: Problem, author: str, reply: str, shown: dict[str, str]
         idea.strip()[:300] for idea in re.findall(r"^\s*\d[.)]\s+(.+)$", prose.partition("CHOSEN")[0], re.MULTILINE)
     ]
     chosen = next(filter(None, _labelled("CHOSEN", prose)), plan.get("assigned") or "no idea was stated")
-    if chosen.strip(".#").isdigit() and 0 < int(chosen.strip(".#")) <= len(ideas):
-        chosen = ideas[int(chosen.strip(".#")) - 1]
+    if (numbered := _NUMBERED.fullmatch(chosen)) and 0 < int(numbered["number"]) <= len(ideas):
+        chosen = numbered["words"] or ideas[int(numbered["number"]) - 1]
     others = [idea for rank, idea in enumerate(ideas[:5], 1) if rank != plan["rank"]] if "rank" in plan else []
-    return Proposal(author, chosen, diff, plan | {"other_ideas": others, "note": "".join(_labelled("NOTE", prose)[:1])})
+    state = plan | {"other_ideas": others, "note": "".join(_labelled("NOTE", prose)[:1])}
+    return Proposal(author, chosen.removesuffix("."), diff, state)
 
 
 def _files(problem: Problem, reply: str, shown: dict[str, str]) -> dict[str, str]:
