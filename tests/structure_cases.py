@@ -22,7 +22,7 @@ from torch import nn
 from pytest_kernelpro.capture.call import Call
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import leaves
-from pytest_kernelpro.structure import fast_path
+from pytest_kernelpro.structure import fast_path, other_ranks
 from pytest_kernelpro.structure.patterns import plan, product, rewrites
 from pytest_kernelpro.structure.trace import tracer
 
@@ -88,6 +88,13 @@ def needing(count, inputs):
 def relaid(x):
     """With its channels last, or for a matrix transposed."""
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x.t().contiguous().t()
+
+
+def at_rank(rank, x, like):
+    if x.shape[:-1] != like.shape[:-1]:
+        return x
+    leading = {2: (-1,), 3: (3, -1), 4: (3, 1, -1)}[rank]
+    return x.detach().view(*leading, x.shape[-1]).requires_grad_(x.requires_grad)
 
 
 CASES = {
@@ -266,7 +273,8 @@ def spoilt(inputs):
 
 def generated(function, inputs):
     """The regions, and for each of their settings that is tried, the module and a list of its launches."""
-    traced = tracer.trace(Call(function, tuple(inputs), {}, Project(Path.cwd())).outline)
+    traced = tracer.trace(outline := Call(function, tuple(inputs), {}, Project(Path.cwd())).outline)
+    traced.folding = other_ranks.folding(outline)
     rewrites.simplify(traced.graph)
     planned = plan.plan(traced.graph)
     forms = {anchor: region.configs() for anchor, region in planned.regions.items()}
@@ -286,7 +294,7 @@ def generated(function, inputs):
 def run(make, inputs):
     function = make()
     regions, modules = generated(function, inputs(5))
-    seen = {"regions": regions, "errors": [], "launches": [], "faults": {}}
+    seen = {"regions": regions, "errors": [], "launches": [], "launches_by_rank": [], "faults": {}}
 
     def compare(label, module, given):
         try:
@@ -299,7 +307,11 @@ def run(make, inputs):
             compare(f"size {size}", module, inputs(size))
             seen["launches"].append(len(launches))
             launches.clear()
-    module, (first, *others) = modules[0][0], inputs(3)
+    (module, launches), (first, *others) = modules[0], inputs(3)
+    for rank in (2, 3, 4) if hasattr(module, "_are_rows") else ():
+        compare(f"rank {rank}", module, [at_rank(rank, x, first) for x in (first, *others)])
+        seen["launches_by_rank"].append(len(launches))
+        launches.clear()
     for label, given in spoilt([first, *others]):
         compare(label, module, given)
     for label, other in {"an empty input": first[:0], "another layout": relaid(first)}.items():

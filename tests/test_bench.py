@@ -141,6 +141,18 @@ def test_a_task_that_ran_out_of_memory_beside_others_runs_again_alone(project, m
     assert [row.speedup for row in (*suite.run(tasks, jobs=2), *suite.stored())] == [2.0, 2.0]
 
 
+@pytest.mark.parametrize("blamed", [False, True])
+def test_a_full_card_costs_the_journal_only_if_it_blames_a_candidate(project, monkeypatch, blamed):
+    (task,) = find_tasks([project.write("suite/1.py", TASK.format(body="self.layer(x)")).root / "suite"])
+    suite = Suite(project.root / "out", {"counters": False})
+    monkeypatch.setattr(rows, "ran_out_of_memory", lambda _: True)
+    monkeypatch.setattr(rows, "blames_a_candidate_for_memory", lambda _: blamed)
+
+    suite.run([task])
+
+    assert any(suite.project_of(task).rglob("*.jsonl")) != blamed
+
+
 def test_a_task_that_lost_its_candidates_to_a_full_card_is_not_done(project, monkeypatch):
     tasks = find_tasks([project.write("suite/1.py", TASK.format(body="self.layer(x)")).root / "suite"])
     monkeypatch.setattr(rows, "ran_out_of_memory", lambda _: True)

@@ -238,7 +238,7 @@ def test_a_cache_object_is_traced_through_its_methods_for_any_layer(patched, rep
     [
         ("with_noise", {}, "draws random numbers"),
         ("with_its_input", {}, "shares its memory with an argument"),
-        ("short", {}, "it takes 2 steps once fused, and a graph with its copies 4"),
+        ("short", {}, "it takes 2 steps, and a graph with its copies 4"),
         ("short", {"involves_the_host": True}, "waits for the GPU"),
     ],
 )

@@ -37,3 +37,9 @@ def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
     assert trained.pop("trained-linear-and-loss") == {4}  # two for each of two chunks
     assert trained == {name: {3} for name in trained}
     assert {*seen["optimiser-step"]["launches"], *seen["writes-to-slices"]["launches"]} == {1}
+
+
+def test_functions_of_rows_launch_the_same_kernels_at_every_rank(seen):
+    folded = {name: case for name, case in seen.items() if case["launches_by_rank"]}
+    assert {"rms-norm", "swiglu", "layer-norm-with-two-results", "half-product", "trained-rms-norm"} <= folded.keys()
+    assert [name for name, case in folded.items() if case["launches_by_rank"] != case["launches"][:1] * 3] == []

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.measure.operator_times import attributed
-from pytest_kernelpro.model import COMPILE, COMPILE_AND_CUDNN, CUDNN, Span
+from pytest_kernelpro.model import COMPILE, COMPILE_AND_CUDNN, CUDNN, JudgedCall, Span
 from pytest_kernelpro.optimise import rivals
 from pytest_kernelpro.verify.times import Times
 
@@ -113,6 +113,16 @@ def test_the_best_rival_sets_the_bar_and_a_race_goes_on_until_that_is_clear():
     assert rivals.is_decided(times, (COMPILE,), 0.03) and not rivals.is_decided(unclear, (COMPILE,), 0.03)
     (warning,) = rivals.warnings_about(rivals.compared(times, (COMPILE, CUDNN, COMPILE_AND_CUDNN)))
     assert "set torch.backends.cudnn.benchmark = True yourself" in warning
+
+
+def test_a_loss_to_a_rival_on_another_call_is_a_warning():
+    def call(test, rival_us):
+        times = raced(original=[300] * 9, candidate=[100] * 9, compiled=[rival_us] * 9)
+        return JudgedCall(test, "", times.compare("original", "candidate"), rivals=rivals.compared(times, [COMPILE]))
+
+    assert not list(rivals.losses_in([call("level", 100), call("ahead", 150)]))
+    (warning,) = rivals.losses_in([call("behind", 90), call("far_behind", 50), call("ahead", 150)])
+    assert warning.startswith("In far_behind the patch runs at 0.50×") and warning.endswith("of torch.compile")
 
 
 def test_with_no_patch_the_user_still_hears_of_a_faster_cudnn(project):

@@ -112,6 +112,27 @@ def test_a_search_that_stopped_at_the_roofline_goes_on_if_its_finalist_is_refuse
     assert outcome.output.index("verifying #1") < outcome.output.index("product #2"), outcome.output
 
 
+def test_past_a_wrong_floor_a_proof_is_not_given_up_for_a_level_candidate(project, scratch):
+    project.write(
+        "wrong_floor.py",
+        """
+        from pytest_kernelpro.optimise import floors
+        from pytest_kernelpro.search import loop
+
+        Budget, NEVER = loop.Budget, float("inf")
+        loop.Budget = lambda s, c, enough=NEVER, *rest: Budget(s, c, enough if enough == NEVER else 1.5, *rest)
+        floors.is_beaten = lambda *_: True
+        """,
+    )
+    wait = "import time\n\ndef product(a, b):\n    time.sleep({})\n    return a @ b{}\n"
+    project.write("kernel.py", wait.format(0.03, ""))
+    with_replies(project, [wait.format(0.0055, ""), wait.format(0.005, " + 0")], "max_candidates = 2\nmin_gain = 0.5")
+
+    outcome = project.run("--kernelpro", "-p", "wrong_floor")
+
+    assert [(c["outcome"], c["verified"]) for c in outcome.test["candidates"]] == [("faster", True), ("faster", False)]
+
+
 def test_a_killed_or_interrupted_run_leaves_no_worker_and_the_next_resumes(project, scratch):
     def stop_after(candidate, factor, number):
         shutil.rmtree(project.root.parent / "replies", ignore_errors=True)

@@ -230,3 +230,35 @@ def test_a_branch_on_the_device_is_taken_as_the_call_took_it(project, on_a_gpu):
     ideas = [Structure(p).begin(tree.root, tree)().idea for p in (problem, dataclasses.replace(problem, outline=moved))]
 
     assert "tanh" in ideas[0] and "relu" in ideas[1], ideas
+
+
+@pytest.mark.parametrize(
+    ("body", "ranks"),
+    [
+        ("(x * w).softmax(-1)", [2, 3, 4]),
+        ("(x * w)[..., : x.shape[-1] // 2].tanh() * x.chunk(2, -1)[1]", [2, 3, 4]),
+        ("(x * w).softmax(-1) if x.dim() < 4 else (x * w).exp()", [2, 3]),
+        ("(x * w).softmax(1)", [2]),
+        ("(x * w).softmax(-2)", [2]),
+        ("(x * w).tanh() * x.shape[0]", [2]),
+        ("(x * w).tanh() * x.numel()", [2]),
+        ("(x * w).tanh() * x.sum(-1)", [2]),
+        ("(x * w[:, None]).tanh()", [2]),
+        ("(x * w).tanh().flip(0)", [2]),
+        ("(x * w).tanh(), x", [2]),
+    ],
+)
+def test_another_rank_is_taken_only_where_each_row_is_treated_alone(project, monkeypatch, body, ranks):
+    source, w = f"def f(x, w):\n    return {body}", torch.randn(8)
+    first_patch(project, structure_for(project, source, lambda names: names["f"], torch.randn(8, 8), w))
+    monkeypatch.syspath_prepend(project.root)
+    runpy.run_path(str(project.root / "kernel.py"))
+    fast = sys.modules.pop("_kernel_f_fast")
+    reached = []
+    fast._is_written_for = lambda x, *_: reached.append(x.dim() == 2)
+
+    for rank in (2, 3, 4):
+        fast._fast_f(torch.randn((8,) * rank), w)
+    fast._fast_f(torch.randn(8, 8, 8).transpose(0, 1), w)
+
+    assert reached == [rank in ranks for rank in (2, 3, 4)] + [False]

@@ -1,12 +1,15 @@
-"""What a worker does around a call must leave the test's program as it was."""
+"""What a worker does around a call must leave the test's program as it was, and as fast."""
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from pytest_kernelpro.capture.tensors import have_same_bits
+from pytest_kernelpro.optimise.costs import handicap
+from pytest_kernelpro.worker import cuda_ipc
 from pytest_kernelpro.worker.server import with_other_values
 
 BUILDS_AROUND_A_COMPILED_CALL = """
@@ -53,3 +56,20 @@ def test_each_pair_gets_its_own_verdict_on_its_bits(device):
     pairs = [(nan, nan.clone()), (zero, -zero), (torch.ones(3), torch.ones(3)), (zero[:0], zero[:0])]
     pairs.append((nan, nan.nan_to_num()))
     assert have_same_bits(pairs) == [True, False, True, True, False]
+
+
+@pytest.mark.parametrize(("wanted", "mebibytes"), [(1, 2), (2 << 20, 2), ((300 << 20) + 12345, 302)])
+def test_shared_device_memory_comes_in_whole_pages(monkeypatch, wanted, mebibytes):
+    sizes = []
+    driver = SimpleNamespace(
+        cuMemAlloc_v2=lambda _, size: sizes.append(size.value), cuMemFree_v2=id, cuIpcGetMemHandle=lambda *_: 0
+    )
+    monkeypatch.setattr(cuda_ipc, "_driver", lambda: driver)
+
+    assert [cuda_ipc.DeviceBlock(wanted).size] == sizes == [mebibytes << 20]
+
+
+def test_an_original_that_is_slower_in_the_race_than_in_its_test_is_a_warning():
+    assert not [*handicap(371, 377), *handicap(None, 506)]
+    (warning,) = handicap(371, 506)
+    assert "506.0 µs in the race and 371.0 µs in the test's own process" in warning

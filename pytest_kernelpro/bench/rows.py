@@ -145,9 +145,13 @@ def _judged_shape(label: str, call: JudgedCall, *, is_just_compile: bool) -> Sha
     return ShapeRow(label, speedup, timed.old_us, times_us.get(COMPILE), _cudnn_us(times_us), timed.new_us)
 
 
+def blames_a_candidate_for_memory(result: TestResult) -> bool:
+    return any(tells_of_full_memory(candidate.reason) for candidate in result.candidates)
+
+
 def ran_out_of_memory(result: TestResult) -> bool:
-    texts = [*result.reasons, *(candidate.reason for candidate in result.candidates)]
+    texts = list(result.reasons)
     for search in result.searches:
         proof = search.win and search.win.verification
         texts += [search.summary, *((proof.tolerance, *proof.inputs_dropped.values()) if proof else ())]
-    return any(map(tells_of_full_memory, texts))
+    return any(map(tells_of_full_memory, texts)) or blames_a_candidate_for_memory(result)

@@ -133,10 +133,10 @@ class Suite:
             row, was_cramped = rows.with_result(row, result), rows.ran_out_of_memory(result)
             labels = {projects.id_of_test(number): shape.label for number, shape in enumerate(task.shapes)}
             row = rows.with_shapes(row, labels, results)
+            if rows.blames_a_candidate_for_memory(result) and not self.tell:  # or the next run would do so too
+                shutil.rmtree(project / REPORT / JOURNAL_FOLDER, ignore_errors=True)
         except (ConfigError, ValueError):
             row, was_cramped = dataclasses.replace(row, note=f"pytest exited with {status}", failed=True), False
-        if was_cramped and not self.tell:  # or the next run would hold that against the candidates
-            shutil.rmtree(project / REPORT / JOURNAL_FOLDER, ignore_errors=True)
         if was_cramped and not row.found_by:  # on a card with more room it may yet win
             row = dataclasses.replace(row, note="it ran out of memory", failed=True)
         if row.failed:

@@ -13,11 +13,12 @@ from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.probes.shapes import batches
 from pytest_kernelpro.verify.race import race
 from pytest_kernelpro.verify.variants import HiddenInputs
-from pytest_kernelpro.wording import exception_line
+from pytest_kernelpro.wording import duration, exception_line
 from pytest_kernelpro.worker.client import Worker
 
 _log = logging.getLogger(__name__)
 _ROUNDS, _SECONDS = 48, 0.3
+_MOST_HANDICAP = 1.1
 _COMPILES = re.compile(r"\btorch\.compile\b")
 
 
@@ -89,6 +90,15 @@ def on_small_inputs(harness: Harness, original: Worker, candidate: Worker) -> Ju
         comparison = times.compare("original", "candidate", "wall")
         return JudgedCall(harness.job.test_id, shapes_in_words(inputs), comparison)
     return None
+
+
+def handicap(tested_us: float | None, original_us: float) -> Iterator[str]:
+    """A worker's inputs lie in shared memory and have other values, either of which can slow the original."""
+    if tested_us and original_us > _MOST_HANDICAP * tested_us:
+        yield (
+            f"The original took {duration(original_us)} in the race and {duration(tested_us)} in the test's own "
+            "process, so your gain may be smaller"
+        )
 
 
 def given_up(regressions: Mapping[str, Sequence[Finding]], calls: Sequence[JudgedCall]) -> Iterator[str]:

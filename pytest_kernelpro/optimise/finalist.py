@@ -24,7 +24,7 @@ from pytest_kernelpro.optimise.every_call import EveryCall
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.optimise.neighbours import Neighbours
 from pytest_kernelpro.optimise.patched_tests import TEST_TIMEOUTS, PatchedTests
-from pytest_kernelpro.optimise.rivals import Rivals, check_lead, compared, is_decided, warnings_about
+from pytest_kernelpro.optimise.rivals import Rivals, check_lead, compared, is_decided, losses_in, warnings_about
 from pytest_kernelpro.optimise.screening import CALLS_TO_REPLAY, in_words
 from pytest_kernelpro.patch import make_diff
 from pytest_kernelpro.report.claims import energy_in_words
@@ -193,6 +193,7 @@ class Finalist:
         own = JudgedCall(harness.job.test_id, shapes_in_words(harness.record.inputs), comparison, rivals=leads)
         calls = (own, *others.calls)
         given_up = tuple(costs.given_up(self._tests.regressions, calls))
+        handicap = costs.handicap(harness.tested_us, comparison.old_us) if times.on_gpu else ()
         assert harness.record.profile
         clock = "device" if times.on_gpu else "wall"
         return Win(
@@ -215,7 +216,7 @@ class Finalist:
                 isolation=sandbox.DESCRIPTIONS[harness.job.isolation],
                 sanitizer=self._sanitizers_word,
                 timed_calls=timed_calls,
-                warnings=(*given_up, *checked.warnings, *warnings_about(leads)),
+                warnings=(*given_up, *checked.warnings, *handicap, *warnings_about(leads), *losses_in(others.calls)),
                 left_out=(*self._tests.left_out, *others.left_out, *neighbours.left_out, *unshown),
                 assumed=harness.settings.assume,
                 is_probed=not harness.record.is_launch,

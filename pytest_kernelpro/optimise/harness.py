@@ -48,6 +48,8 @@ class Harness:
         self._take_up(record, record.call.choices, has_reference=self.settings.reference is not None)
         self.times_backward = record.backward is not None
         self.clock: Clock = "device"
+        # The call's time in the test's own process.
+        self.tested_us = record.profile.median_us if record.profile else None
         self._workers: list[Worker] = []
         isolation = sandbox.choose(self.settings.isolation)
         warm_parent().preload()
@@ -87,7 +89,7 @@ class Harness:
         harness.settings = dataclasses.replace(self.settings, rtol=own.rtol, atol=own.atol, precision=own.precision)
         record = dataclasses.replace(self.record, subject=subject, inputs=found.inputs)
         harness._take_up(record, found.choices, has_reference=found.has_reference)
-        harness.times_backward = found.times_backward
+        harness.times_backward, harness.tested_us = found.times_backward, None
         harness.job = dataclasses.replace(
             self.job, test_id=found.test_id, subject=subject, shapes=_shapes(found.inputs)
         )

@@ -251,11 +251,15 @@ class Optimiser:
         for node, may_tie in self._in_turn(simple):
             if is_plain_compile(node.proposal) and not offers_compile:
                 continue
-            if earlier and earlier.candidate == node.id:
+            if earlier and (earlier.candidate == node.id or self._is_level_with(node, earlier)):
                 return
             self._verify_or_narrow(harness, journal, node, may_tie=may_tie)
             if self._win is not earlier:
                 return
+
+    def _is_level_with(self, node: Node, win: Win) -> bool:
+        """A proof is not given up for a gain that screening can hardly tell from noise."""
+        return not self._energy_choice and node.speedup < win.comparison.speedup * (1 + self._settings.min_gain)
 
     def _in_turn(self, simple: Node | None) -> Iterator[tuple[Node, bool]]:
         """The finalists, and `simple` wherever it ranks. Once a rival has outdone one, the slower ones are spared."""

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from pytest_kernelpro import device_lock
 from pytest_kernelpro.errors import NotFaster, WorkerError
-from pytest_kernelpro.model import COMPILE, COMPILE_AND_CUDNN, CUDNN, Comparison
+from pytest_kernelpro.model import COMPILE, COMPILE_AND_CUDNN, CUDNN, Comparison, JudgedCall
 from pytest_kernelpro.optimise import races
 from pytest_kernelpro.optimise.harness import Harness
 from pytest_kernelpro.proposers.fusion import Fusion, is_plain_compile
@@ -123,3 +123,11 @@ def warnings_about(leads: Mapping[str, Comparison]) -> Iterator[str]:
     ahead = [name for name, each in leads.items() if name != COMPILE and each.verdict == "slower"]
     if best := min(ahead, key=lambda name: leads[name].speedup, default=None):
         yield f"The patch runs at {interval(leads[best])} of the speed of {best}; {_SET_IT_YOURSELF}"
+
+
+def losses_in(calls: Iterable[JudgedCall]) -> Iterator[str]:
+    """The worst of them, if a rival beats the patch on another call than the one that it was found on."""
+    losses = [(lead, name, call) for call in calls for name, lead in call.rivals.items() if lead.verdict == "slower"]
+    if losses:
+        lead, name, call = min(losses, key=lambda loss: loss[0].speedup)
+        yield f"In {call.test} the patch runs at {interval(lead)} of the speed of {name}"

@@ -15,7 +15,11 @@ from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
 from pytest_kernelpro.structure.codegen.replay import Replay
 from pytest_kernelpro.structure.fast_path import fast_path
 from pytest_kernelpro.structure.freest import freest_trace
+from pytest_kernelpro.structure.graph import Traced
+from pytest_kernelpro.structure.patterns.division import divide
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
+from pytest_kernelpro.structure.patterns.rewrites import tidy
+from pytest_kernelpro.structure.trace.tracer import trace
 from pytest_kernelpro.target import Target
 from pytest_kernelpro.wording import counted
 
@@ -39,7 +43,7 @@ class Structure:
             raise ProposerError("Triton is not installed")
         if function is None or outline is None or function.body[0].lineno == function.lineno:
             raise ProposerError("it is not a `def` with a body of its own in one of its sources")
-        self._problem = problem
+        self._problem, self._outline = problem, outline
         self._traced = freest_trace(outline)
         self._plans: dict[tuple[str, ...], Plan] = {}
         if needs_kernels and not self._plan([]).regions:
@@ -102,16 +106,19 @@ class Structure:
         """The idea and the diff for a CUDA graph of that state's kernels, or for no state of PyTorch's own."""
         if state:  # Inductor may compile and time again while a graph is captured, so `_start` drops that choice
             state = self._start(state["libraries"], state["choices"])
+            traced, planned, choices = self._traced, self._plan(state["libraries"]), state["choices"]
         else:
-            state = {"libraries": [], "choices": dict.fromkeys(self._plan([]).regions, EAGER)}
-        replay, launches = Replay(self._traced), self._plan(state["libraries"]).launches
+            traced = trace(self._outline)
+            tidy(traced.graph)
+            planned, choices = divide(traced.graph, ()), {}
+        replay, launches = Replay(traced), planned.launches
         if launches < _LEAST_SAVING * replay.launches and not replay.called:  # one layer may make any number
-            raise ProposerError(
-                f"it takes {counted(launches, 'step')} once fused, and a graph with its copies {replay.launches}"
-            )
-        is_fused = any(config != EAGER for config in state["choices"].values())
+            steps = counted(launches, "step") + " once fused" * bool(state)
+            raise ProposerError(f"it takes {steps}, and a graph with its copies {replay.launches}")
+        is_fused = any(config != EAGER for config in choices.values())
         idea = f"{self._idea(state)}, and replay it all" if is_fused else "replay its operators"
-        return f"{idea} as one CUDA graph", make_diff(self._problem.root, self._patched(state, replay))
+        files = self._files(traced, planned, choices, replay)
+        return f"{idea} as one CUDA graph", make_diff(self._problem.root, files)
 
     def _idea(self, state: State) -> str:
         parts = []
@@ -121,10 +128,14 @@ class Structure:
             parts += [f"{' + '.join(region.operators)} ({how})"] if config != EAGER else []
         return f"fuse {'; '.join(parts[:3])}" + (f", and {len(parts) - 3} more" if len(parts) > 3 else "")
 
-    def _patched(self, state: State, replay: Replay | None = None) -> dict[str, str]:
+    def _patched(self, state: State) -> dict[str, str]:
+        return self._files(self._traced, self._plan(state["libraries"]), state["choices"])
+
+    def _files(
+        self, traced: Traced, planned: Plan, choices: dict[str, Config], replay: Replay | None = None
+    ) -> dict[str, str]:
         beside, (major, minor) = FileBeside(self._problem), Target(self._problem.arch).capability
-        planned = self._plan(state["libraries"])
-        path = fast_path(beside.name, self._traced, planned, state["choices"], (major, minor), replay)
+        path = fast_path(beside.name, traced, planned, choices, (major, minor), replay)
         return beside.tried_first(path, "A CUDA graph" if replay else "Fused Triton kernels")
 
 

@@ -106,9 +106,8 @@ def fast_path(
         if len(guard.devices) > 1:
             raise Untraceable("it takes a tensor that lies on the CPU")
         steps["lines"], lines = lines, replay.lines(f"_steps_of_{name}")
-    entry = render(
-        "entry", name=name, parameters=parameters, names=guard.names, conditions=conditions, lines=lines, steps=steps
-    )
+    body = {"lines": lines, "steps": steps, "folding": None if replay else traced.folding}
+    entry = render("entry", name=name, parameters=parameters, names=guard.names, conditions=conditions, **body)
     whole = _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")
     return dataclasses.replace(whole, returns_nothing=traced.returns_nothing)
 

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from pytest_kernelpro.capture.call import CallOutline
 from pytest_kernelpro.structure.graph import Traced, expect, has_effect, is_tensor, operator_of
+from pytest_kernelpro.structure.other_ranks import folding
 from pytest_kernelpro.structure.patterns.plan import plan
 from pytest_kernelpro.structure.patterns.rewrites import simplify
 from pytest_kernelpro.structure.python_text import INFIX, PREFIX
@@ -60,4 +61,5 @@ def freest_trace(call: CallOutline) -> Traced:
                 traced, free = freer, [*free, name]
         except Exception:  # a pattern may take it for granted that the number is known
             _log.debug("%s stays a constant", name, exc_info=True)
+    traced.folding = folding(call)
     return traced

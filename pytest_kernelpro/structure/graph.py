@@ -31,6 +31,16 @@ class Defined:
     is_method: bool = False
 
 
+@dataclass(frozen=True)
+class Folding:
+    """Calls of `other_ranks` can be made on views that have the traced `rank`."""
+
+    # The parameters that hold the rows.
+    names: tuple[str, ...]
+    rank: int
+    other_ranks: tuple[int, ...]
+
+
 @dataclass
 class Traced:
     graph: Graph
@@ -47,6 +57,7 @@ class Traced:
     trains: bool = False
     # As Python, the modules' whole numbers that it was traced for, and that another trace might leave free.
     fixed_sizes: list[str] = field(default_factory=list)
+    folding: Folding | None = None
 
     @property
     def returns_nothing(self) -> bool:

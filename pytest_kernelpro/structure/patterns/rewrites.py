@@ -160,6 +160,14 @@ def simplify(graph: Graph) -> None:
     remove_unused(graph)
 
 
+def tidy(graph: Graph) -> None:
+    """For PyTorch's own operators to run. `simplify` would take a norm apart into slower steps."""
+    for node in list(graph.nodes):
+        if operator_of(node) in SPARSE_WRITES and node.args:
+            write_in_place(node)
+    remove_unused(graph)
+
+
 def remove_unused(graph: Graph) -> None:
     graph.eliminate_dead_code(
         lambda node: node.op in ("placeholder", "output") or has_effect(node) or is_write(node) or node.target is expect

@@ -57,8 +57,8 @@ class Symbol:
         value = self.tracer.evaluate(lambda: getattr(example(self.node), name))
         if name == "dtype":  # it follows from the types of the arguments and the parameters, which are guarded
             return value
-        if name in ("ndim", "dim") and self.node.op in ("placeholder", "get_attr"):
-            return value
+        if name in ("ndim", "dim", "ndimension") and self.node.op in ("placeholder", "get_attr"):
+            return value if name == "ndim" else lambda: self.tracer.evaluate(value)
         if callable(value):
             return lambda *args, **kwargs: self.tracer.record(name, (self, *args), kwargs)
         attribute = self.tracer.record(getattr, (self, name), {})
