@@ -274,7 +274,7 @@ def spoilt(inputs):
 def generated(function, inputs):
     """The regions, and for each of their settings that is tried, the module and a list of its launches."""
     traced = tracer.trace(outline := Call(function, tuple(inputs), {}, Project(Path.cwd())).outline)
-    traced.folding = other_ranks.folding(outline)
+    traced.folding = other_ranks.folding(outline, traced)
     rewrites.simplify(traced.graph)
     planned = plan.plan(traced.graph)
     forms = {anchor: region.configs() for anchor, region in planned.regions.items()}

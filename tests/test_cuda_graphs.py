@@ -110,6 +110,13 @@ def test_a_replay_follows_the_tensors_of_a_layer_that_is_read_whole(patched, rep
     assert len(replays) == 1
 
 
+def test_a_graph_of_pytorchs_own_operators_keeps_a_norm_whole(patched, tmp_path):
+    patched(lambda names: names["Normed"]().to(DEVICE).eval(), normal(4, 32))
+
+    steps = (tmp_path / "_decoding_normed_fast.py").read_text().partition("def _steps_of_")[2]
+    assert "= norm(" in steps and "_running_terms" not in steps
+
+
 def tokens():
     return torch.randint(50, (3, 5), device=DEVICE)
 

@@ -262,3 +262,38 @@ def test_another_rank_is_taken_only_where_each_row_is_treated_alone(project, mon
     fast._fast_f(torch.randn(8, 8, 8).transpose(0, 1), w)
 
     assert reached == [rank in ranks for rank in (2, 3, 4)] + [False]
+
+
+TYPE_CHECKS = """
+    def is_size(value):
+        return isinstance(value, int)
+
+    def f(x, w):
+        return (x * w).tanh() if {} else (x * w).exp()
+"""
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "x.dim() == w.ndimension() + 1",
+        "isinstance(x, torch.Tensor) and is_size(x.shape[0])",
+        "torch.is_tensor(x * 2)",
+        "not isinstance(x, (tuple, list)) and not is_size(x)",
+    ],
+)
+def test_a_question_about_a_tensor_gets_the_real_calls_answer(project, condition):
+    seen = []
+    source, x = TYPE_CHECKS.format(condition), torch.randn(8, 8)
+    structure = structure_for(project, source, lambda names: seen.append(names["f"]) or names["f"], x, x[0])
+
+    patch = first_patch(project, structure)
+
+    assert "_f_mul_tanh" in patch and '"isinstance"' not in patch
+    assert "isinstance" not in vars(torch) and "isinstance" not in seen[0].__globals__
+
+
+def test_a_branch_on_being_a_parameter_is_declined(project):
+    source, x = TYPE_CHECKS.format("isinstance(w, nn.Parameter)"), torch.randn(8, 8)
+    with pytest.raises(ProposerError, match="it asks whether a tensor is a parameter"):
+        structure_for(project, source, lambda names: names["f"], x, x[0])

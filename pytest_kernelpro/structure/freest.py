@@ -49,7 +49,9 @@ def _work(traced: Traced) -> object:
 
 def freest_trace(call: CallOutline) -> Traced:
     """Simplified. A module's whole number is read in each call unless a kernel needs it as a constant."""
-    traced = _simplified(call, [])
+    traced = trace(call)
+    folded = folding(call, traced)
+    simplify(traced.graph)
     names = traced.fixed_sizes[:_MOST_TRIED] if len(traced.graph.nodes) <= _MOST_NODES else []
     work = names and _work(traced)
     free: list[str] = []
@@ -61,5 +63,5 @@ def freest_trace(call: CallOutline) -> Traced:
                 traced, free = freer, [*free, name]
         except Exception:  # a pattern may take it for granted that the number is known
             _log.debug("%s stays a constant", name, exc_info=True)
-    traced.folding = folding(call)
+    traced.folding = folded
     return traced

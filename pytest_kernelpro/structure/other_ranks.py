@@ -27,12 +27,12 @@ from pytest_kernelpro.structure.trace.tracer import trace
 _RANKS = (2, 3, 4)
 
 
-def folding(call: CallOutline) -> Folding | None:
-    """Each rank is traced, since Python may branch on it. None if no other gives the same steps."""
+def folding(call: CallOutline, own: Traced) -> Folding | None:
+    """`own` is its trace before any rewrite. Each other rank is traced too, since Python may branch on it."""
     given = (each for each in (*call.args, *call.kwargs.values()) if isinstance(each, TensorOutline))
     if (leading := next((each.shape[:-1] for each in given if len(each.shape) > 1), None)) is None:
         return None
-    own, rank = trace(call), len(leading) + 1
+    rank = len(leading) + 1
     if not (names := _rows_alone(own, leading)):
         return None
 

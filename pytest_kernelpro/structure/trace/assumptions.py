@@ -19,6 +19,7 @@ from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, De
 from pytest_kernelpro.structure.graph import is_literal as is_literal
 from pytest_kernelpro.structure.python_text import equality
 from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
+from pytest_kernelpro.structure.trace.type_checks import TypeChecks
 from pytest_kernelpro.structure.trace.watched import FreeKey, Watched
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -75,7 +76,7 @@ class Assumptions:
         self._whole_numbers: dict[str, int] = {}
         self.keys: set[int] = set()
         self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
-        self.global_names = GlobalNames(function)
+        self.global_names, self._type_checks = GlobalNames(function), TypeChecks()
         self._paths: dict[int, tuple[str, str]] = {}
         self._twins: dict[int, list[tuple[str, str]]] = {}
         self.conditions: list[str] = []
@@ -204,6 +205,7 @@ class Assumptions:
     def _on_frame(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and not self._tracer.is_evaluating:
             self.global_names.entered(frame)
+            self._type_checks.entered(frame)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -236,6 +238,7 @@ class Assumptions:
         with ExitStack() as stack:
             for name, hook in hooks.items():
                 stack.enter_context(mock.patch.object(nn.Module, name, hook))
+            stack.enter_context(self._type_checks.in_force())
             stack.callback(sys.setprofile, sys.getprofile())
             sys.setprofile(self._on_frame)
             yield

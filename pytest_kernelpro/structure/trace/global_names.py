@@ -16,6 +16,7 @@ import torch
 
 from pytest_kernelpro.structure.graph import Defined, is_literal
 from pytest_kernelpro.structure.python_text import literal
+from pytest_kernelpro.structure.trace.type_checks import is_instance
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), "<")
 _MOST_ENTRIES = 32
@@ -85,7 +86,7 @@ class GlobalNames:
             if inspect.isfunction(method):
                 self._expect(names, code.co_qualname, method)
         for first, *attributes in _chains(code) if is_project else ():
-            if first in names:
+            if names.get(first, is_instance) is not is_instance:
                 self._follow(names, first, attributes)
 
     def _follow(self, names: Mapping[str, Any], path: str, attributes: list[str]) -> None:
