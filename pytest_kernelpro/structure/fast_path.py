@@ -105,7 +105,9 @@ def fast_path(
     if replay:
         if len(guard.devices) > 1:
             raise Untraceable("it takes a tensor that lies on the CPU")
-        steps["lines"], lines = lines, replay.lines(f"_steps_of_{name}")
+        given = Names(traced.parameters).fresh("given")
+        steps |= {"lines": lines, "given": given}
+        conditions, lines = [*conditions, replay.given(guard.shortened)], replay.lines(f"_steps_of_{name}", given)
     body = {"lines": lines, "steps": steps, "folding": None if replay else traced.folding}
     entry = render("entry", name=name, parameters=parameters, names=guard.names, conditions=conditions, **body)
     whole = _whole("\n\n".join((*sources, entry)), f"_fast_{name}({parameters})")

@@ -69,6 +69,12 @@ def literal(value: Any, names: "Names | None" = None) -> str:
     return json.dumps(value) if isinstance(value, str) else "..." if value is ... else repr(value)
 
 
+def expression_for(root: str, path: str, *names: str) -> str:
+    """For the layer at a submodule's path, or for its attribute."""
+    steps = [step for step in (*path.split("."), *names) if step]
+    return root + "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in steps)
+
+
 def equality(value: str, constant: Any) -> str:
     """For a guard. A tensor can equal a number too."""
     is_singleton = constant is None or constant is ... or isinstance(constant, bool)

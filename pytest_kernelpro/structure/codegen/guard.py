@@ -7,7 +7,7 @@ from typing import Any
 from pytest_kernelpro.capture.call import TensorOutline
 from pytest_kernelpro.structure.aliases import is_written
 from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Traced, is_tensor, stride_pattern
-from pytest_kernelpro.structure.python_text import Names, equality, literal
+from pytest_kernelpro.structure.python_text import Names, equality, expression_for, literal
 
 
 class Guard:
@@ -34,6 +34,15 @@ class Guard:
         self.names = self._variables.fresh("names")
         self._gpu = ""
         self.devices: set[str] = set()
+        # By a layer's expression, the variable that holds it.
+        self._held_layers: dict[str, str] = {}
+
+    def shortened(self, expression: str) -> str:
+        """After the conditions, which have looked its layer up. Each step to a layer takes the host a microsecond."""
+        if expression in self._held_layers:
+            return self._held_layers[expression]
+        owner, _, name = expression.rpartition(".")
+        return f"{self._held_layers[owner]}.{name}" if owner in self._held_layers else expression
 
     def conditions(self) -> list[str]:
         traced = self._traced
@@ -83,6 +92,7 @@ class Guard:
                 step = path.rpartition(".")[2]
                 layer = known[path] = self._variables.fresh(step if step.isidentifier() else "layer")
                 first_use = f"{layer} := {first_use}"
+                self._held_layers[expression_for(root, path)] = layer
             yield self._is(f"type({first_use})", read[CLASS])
             yield from self._settings(layer, read)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 
 from torch import nn
 from torch.fx import Node
@@ -62,18 +63,22 @@ class Replay:
         names.layers = {path: names.fresh(path.rpartition(".")[2].partition("[")[0]) for path in self.called}
         return ", ".join((*named, *names.layers.values()))
 
-    def lines(self, steps: str) -> list[str]:
-        """For the guarded function, where `steps` is the name of the other."""
+    def given(self, shortened: Callable[[str], str]) -> str:
+        """What `_replayed` takes after the steps. As a guard's last condition, it is what the guard gives."""
         groups = [[str(node.target) for node in group] for group in (self._copied, self._held, self._numbers)]
         groups.append([*(str(node.target) for node in self._layers), *self.called])
-        written = [str(node.target) for node in self._written]
-        replayed = f"return _replayed({steps}, {', '.join(map(as_tuple, (*groups, written)))})"
+        groups.append([str(node.target) for node in self._written])
+        return as_tuple([as_tuple(list(map(shortened, group))) for group in groups])
+
+    def lines(self, steps: str, given: str) -> list[str]:
+        """For the guarded function. `steps` is the name of the other, and `given` holds what the guard gave."""
+        replayed = f"return _replayed({steps}, *{given})"
         sized = self._copied or self._arguments
         if not sized:
             return [replayed]
         limit = _MOST_GROWTH * sum(math.prod(shape_of(node)) for node in sized)
         return [
             f"if {' + '.join(f'{node.target}.numel()' for node in sized)} > {limit}:",
-            f"    return {steps}({', '.join(name for group in groups for name in group)})",
+            f"    return {steps}({', '.join(f'*{given}[{at}]' for at in range(4))})",
             replayed,
         ]

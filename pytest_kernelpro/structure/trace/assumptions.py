@@ -17,7 +17,7 @@ from torch import nn
 from pytest_kernelpro.capture.call import TensorOutline
 from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Untraceable
 from pytest_kernelpro.structure.graph import is_literal as is_literal
-from pytest_kernelpro.structure.python_text import equality
+from pytest_kernelpro.structure.python_text import equality, expression_for
 from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
 from pytest_kernelpro.structure.trace.type_checks import TypeChecks
 from pytest_kernelpro.structure.trace.watched import FreeKey, Watched
@@ -143,9 +143,7 @@ class Assumptions:
             self.global_names.methods.add(function.__code__)
 
     def _expression(self, module: nn.Module, *names: str) -> str:
-        root, path = self._paths[id(module)]
-        steps = [step for step in (*path.split("."), *names) if step]
-        return root + "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in steps)
+        return expression_for(*self._paths[id(module)], *names)
 
     def _on_read(self, module: nn.Module, name: str, value: Any) -> Any:
         tracer = self._tracer
