@@ -297,3 +297,12 @@ def test_a_branch_on_being_a_parameter_is_declined(project):
     source, x = TYPE_CHECKS.format("isinstance(w, nn.Parameter)"), torch.randn(8, 8)
     with pytest.raises(ProposerError, match="it asks whether a tensor is a parameter"):
         structure_for(project, source, lambda names: names["f"], x, x[0])
+
+
+@pytest.mark.parametrize(("rounding", "chunks"), [("ceil", [2, 2, 3]), ("floor", [1, 2, 2])])
+def test_a_rounded_count_of_chunks_leaves_the_length_free(project, monkeypatch, rounding, chunks):
+    source = f"import math\ndef f(x):\n    return (x * 2).tanh(), math.{rounding}(x.shape[0] / 4)"
+    first_patch(project, structure_for(project, source, lambda names: names["f"], torch.randn(7, 8)))
+    f = patched_names(project, monkeypatch, "_kernel_f_fast", "_f_mul_tanh")["f"]
+
+    assert [f(torch.randn(length, 8)) for length in (5, 8, 9)] == [("fused", count) for count in chunks]

@@ -94,6 +94,19 @@ class Symbol:
     def __int__(self) -> int:
         return int(self._settled())
 
+    def __floor__(self) -> Any:
+        return operator.floordiv(*terms) if (terms := self._ratio_of_sizes()) else math.floor(self._settled())
+
+    def __ceil__(self) -> Any:
+        return -(-terms[0] // terms[1]) if (terms := self._ratio_of_sizes()) else math.ceil(self._settled())
+
+    def _ratio_of_sizes(self) -> list[Any]:
+        """Its two terms. Rounding it in whole numbers leaves them free, as for a count of chunks."""
+        terms = self.node.args if self.node.target is operator.truediv else ()
+        if any(type(example(each)) is not int for each in terms):
+            return []
+        return [symbol_for(each, self.tracer) if isinstance(each, Node) else each for each in terms]
+
     def _settled(self, asked_at: Any = None) -> Any:
         value = example(self.node)
         if not is_literal(value):
