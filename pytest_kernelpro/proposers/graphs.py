@@ -41,5 +41,5 @@ def proposal(problem: Problem, tree: Tree) -> tuple[Node, Proposal]:
     if problem.involves_the_host:
         raise ProposerError("it waits for the GPU, or copies from or to the host")
     parent = to_replay(tree)
-    idea, diff = Structure(problem, needs_kernels=False).replayed(parent.proposal.state)
+    idea, diff = Structure(problem, fuses=parent is not tree.root).replayed(parent.proposal.state)
     return parent, Proposal(NAME, idea, diff)

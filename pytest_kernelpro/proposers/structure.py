@@ -15,11 +15,9 @@ from pytest_kernelpro.structure.codegen.region import EAGER, INDUCTOR, Config
 from pytest_kernelpro.structure.codegen.replay import Replay
 from pytest_kernelpro.structure.fast_path import fast_path
 from pytest_kernelpro.structure.freest import freest_trace
-from pytest_kernelpro.structure.graph import Traced
 from pytest_kernelpro.structure.patterns.division import divide
 from pytest_kernelpro.structure.patterns.plan import Plan, plan
-from pytest_kernelpro.structure.patterns.rewrites import tidy
-from pytest_kernelpro.structure.trace.tracer import trace
+from pytest_kernelpro.structure.patterns.rewrites import simplify, tidy
 from pytest_kernelpro.target import Target
 from pytest_kernelpro.wording import counted
 
@@ -37,22 +35,24 @@ class Structure:
 
     name, concurrency = "structure", 0
 
-    def __init__(self, problem: Problem, *, needs_kernels: bool = True) -> None:
+    def __init__(self, problem: Problem, *, fuses: bool = True) -> None:
+        """Unless it `fuses`, it keeps PyTorch's own operators, for a CUDA graph of them."""
         function, outline = problem.function, problem.outline
         if importlib.util.find_spec("triton") is None:
             raise ProposerError("Triton is not installed")
         if function is None or outline is None or function.body[0].lineno == function.lineno:
             raise ProposerError("it is not a `def` with a body of its own in one of its sources")
-        self._problem, self._outline = problem, outline
-        self._traced = freest_trace(outline)
+        self._problem, self._fuses = problem, fuses
+        self._traced = freest_trace(outline, simplify if fuses else tidy)
         self._plans: dict[tuple[str, ...], Plan] = {}
-        if needs_kernels and not self._plan([]).regions:
+        if fuses and not self._plan([]).regions:
             raise ProposerError("its operators are library calls with nothing to fuse")
         self._patched(self._start([]))
 
     def _plan(self, libraries: list[str]) -> Plan:
         if tuple(libraries) not in self._plans:
-            self._plans[tuple(libraries)] = plan(self._traced.graph, libraries)
+            graph = self._traced.graph
+            self._plans[tuple(libraries)] = plan(graph, libraries) if self._fuses else divide(graph, ())
         return self._plans[tuple(libraries)]
 
     def _start(self, libraries: list[str], kept: dict[str, Config] | None = None) -> State:
@@ -104,21 +104,15 @@ class Structure:
 
     def replayed(self, state: State) -> tuple[str, str]:
         """The idea and the diff for a CUDA graph of that state's kernels, or for no state of PyTorch's own."""
-        if state:  # Inductor may compile and time again while a graph is captured, so `_start` drops that choice
-            state = self._start(state["libraries"], state["choices"])
-            traced, planned, choices = self._traced, self._plan(state["libraries"]), state["choices"]
-        else:
-            traced = trace(self._outline)
-            tidy(traced.graph)
-            planned, choices = divide(traced.graph, ()), {}
-        replay, launches = Replay(traced), planned.launches
+        # Inductor may compile and time again while a graph is captured, so `_start` drops that choice.
+        state = self._start(state.get("libraries", []), state.get("choices"))
+        replay, launches = Replay(self._traced), self._plan(state["libraries"]).launches
         if launches < _LEAST_SAVING * replay.launches and not replay.called:  # one layer may make any number
-            steps = counted(launches, "step") + " once fused" * bool(state)
+            steps = counted(launches, "step") + " once fused" * self._fuses
             raise ProposerError(f"it takes {steps}, and a graph with its copies {replay.launches}")
-        is_fused = any(config != EAGER for config in choices.values())
+        is_fused = any(config != EAGER for config in state["choices"].values())
         idea = f"{self._idea(state)}, and replay it all" if is_fused else "replay its operators"
-        files = self._files(traced, planned, choices, replay)
-        return f"{idea} as one CUDA graph", make_diff(self._problem.root, files)
+        return f"{idea} as one CUDA graph", make_diff(self._problem.root, self._patched(state, replay))
 
     def _idea(self, state: State) -> str:
         parts = []
@@ -128,14 +122,10 @@ class Structure:
             parts += [f"{' + '.join(region.operators)} ({how})"] if config != EAGER else []
         return f"fuse {'; '.join(parts[:3])}" + (f", and {len(parts) - 3} more" if len(parts) > 3 else "")
 
-    def _patched(self, state: State) -> dict[str, str]:
-        return self._files(self._traced, self._plan(state["libraries"]), state["choices"])
-
-    def _files(
-        self, traced: Traced, planned: Plan, choices: dict[str, Config], replay: Replay | None = None
-    ) -> dict[str, str]:
+    def _patched(self, state: State, replay: Replay | None = None) -> dict[str, str]:
         beside, (major, minor) = FileBeside(self._problem), Target(self._problem.arch).capability
-        path = fast_path(beside.name, traced, planned, choices, (major, minor), replay)
+        planned = self._plan(state["libraries"])
+        path = fast_path(beside.name, self._traced, planned, state["choices"], (major, minor), replay)
         return beside.tried_first(path, "A CUDA graph" if replay else "Fused Triton kernels")
 
 

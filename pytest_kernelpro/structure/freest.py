@@ -2,8 +2,9 @@
 
 import logging
 import operator
+from collections.abc import Callable
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from pytest_kernelpro.capture.call import CallOutline
 from pytest_kernelpro.structure.graph import Traced, expect, has_effect, is_tensor, operator_of
@@ -17,12 +18,6 @@ _log = logging.getLogger(__name__)
 # Each costs a trace and a plan.
 _MOST_TRIED, _MOST_NODES = 8, 300
 _TAKE_SIZES, _CUTS = ("view", "reshape", "expand", "repeat", "arange"), ("split",)
-
-
-def _simplified(call: CallOutline, free_sizes: list[str]) -> Traced:
-    traced = trace(call, free_sizes)
-    simplify(traced.graph)
-    return traced
 
 
 def _is_only_a_size(node: Node) -> bool:
@@ -47,17 +42,18 @@ def _work(traced: Traced) -> object:
     return regions, planned.launches, floats, sum(map(has_effect, traced.graph.nodes))
 
 
-def freest_trace(call: CallOutline) -> Traced:
-    """Simplified. A module's whole number is read in each call unless a kernel needs it as a constant."""
+def freest_trace(call: CallOutline, rewrite: Callable[[Graph], None] = simplify) -> Traced:
+    """Rewritten. A module's whole number is read in each call unless a kernel needs it as a constant."""
     traced = trace(call)
     folded = folding(call, traced)
-    simplify(traced.graph)
+    rewrite(traced.graph)
     names = traced.fixed_sizes[:_MOST_TRIED] if len(traced.graph.nodes) <= _MOST_NODES else []
     work = names and _work(traced)
     free: list[str] = []
     for name in names:
         try:
-            freer = _simplified(call, [*free, name])
+            freer = trace(call, [*free, name])
+            rewrite(freer.graph)
             read = (node for node in freer.graph.nodes if node.op == "get_attr" and node.target == name)
             if all(map(_is_only_a_size, read)) and _work(freer) == work:
                 traced, free = freer, [*free, name]
