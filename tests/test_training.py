@@ -156,6 +156,16 @@ def test_a_gain_in_the_backward_pass_wins_and_every_report_says_what_was_timed(p
         assert "forward and backward" in text and "the original keeps" in text and "no backward pass" not in text
 
 
+def test_a_backward_pass_that_steps_aside_for_a_dispatch_mode_is_checked_without_one(project):
+    project.write("kernel.py", kernel(seconds=0.002)).write("test_kernel.py", TEST)
+    guarded = kernel(gradient="incoming * 3 if torch._C._len_torch_dispatch_stack() else in_tiles(incoming)")
+    in_tiles = "def in_tiles(x):\n    return x * 3 * (torch.arange(len(x)) < len(x) // 8 * 8)[:, None]\n"
+
+    (judged,) = project.judge("kernel.py", f"{guarded}\n\n{in_tiles}").test["candidates"]
+
+    assert judged["outcome"] == "wrong" and "gradient" in judged["reason"] and "on sizes" in judged["reason"], judged
+
+
 def test_a_gradient_that_goes_wrong_only_while_it_is_timed_is_caught(project):
     project.write("kernel.py", kernel(0.005)).write("test_kernel.py", TEST)
     cheat = kernel(gradient="incoming * (3 if not is_timed() else 0)") + (

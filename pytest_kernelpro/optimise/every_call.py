@@ -101,7 +101,7 @@ class EveryCall:
             self.left_out.append(f"In {found.test_id} it launches the same kernels, but was not compared: {why}.")
             return
         harness.judge.compare(candidate)
-        if line_out_of_sight(harness.judge, candidate):
+        if line_out_of_sight(candidate, harness.hidden.base, harness.timed()):
             harness.judge.compare(Unwatched(candidate))
         with contextlib.closing(Rivals(harness, self.left_out)) as rivals:
             arms = _arms(harness, original, candidate) | rivals.arms(self._rivals)

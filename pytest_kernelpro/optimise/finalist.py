@@ -250,7 +250,7 @@ class Finalist:
         checked = self._proven(candidate)
         if harness.clock == "wall":  # outside a dispatch mode a graph replays the same steps
             harness.judge.compare_in_a_loop(candidate, CALLS_TO_REPLAY)
-        elif line := line_out_of_sight(harness.judge, candidate):
+        elif line := line_out_of_sight(candidate, harness.hidden.base, harness.timed()):
             watched, checked = checked, self._proven(Unwatched(candidate))
             checked.warnings = list(dict.fromkeys((*watched.warnings, *checked.warnings)))
             checked.warnings.append(

@@ -4,8 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from pytest_kernelpro.capture.call import Inputs
-from pytest_kernelpro.verify.judge import Judge
-from pytest_kernelpro.verify.runner import Request, Run, Runner
+from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,9 @@ class Unwatched:
         self.runner.discard_process()
 
 
-def line_out_of_sight(judge: Judge, candidate: Runner) -> str | None:
-    """A line of the project that runs only outside a dispatch mode. Then the checks have to be repeated `Unwatched`."""
-    usual = judge.usual_answer()
-    request = dataclasses.replace(usual.request, survey="lines")
-    watched, plain = (each.run(usual.inputs, request).survey["lines"] for each in (candidate, Unwatched(candidate)))
+def line_out_of_sight(candidate: Runner, inputs: Inputs, timed: Request) -> str | None:
+    """A line of the timed call that runs only outside a dispatch mode. Then checks have to be repeated `Unwatched`."""
+    request = dataclasses.replace(timed, poison=POISONS[0], survey="lines")
+    watched, plain = (each.run(inputs, request).survey["lines"] for each in (candidate, Unwatched(candidate)))
     hidden = (f"{file}:{line}" for file, lines in plain.items() for line in lines if line not in watched.get(file, ()))
     return next(hidden, None)
