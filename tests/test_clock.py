@@ -18,7 +18,7 @@ def test_pinned_lines_are_let_go_once_the_call_has_ended(monkeypatch, kind, unti
     gpu = mock.Mock()
     monkeypatch.setattr(torch.cuda, "Event", mock.Mock())
     monkeypatch.setattr(clock, "_cache_filler", lambda _: mock.Mock(zero_=gpu.fill))
-    monkeypatch.setattr(clock, "_driver", lambda: mock.Mock(cuCtxResetPersistingL2Cache=gpu.unpin))
+    monkeypatch.setattr(clock, "driver", lambda: mock.Mock(cuCtxResetPersistingL2Cache=gpu.unpin))
     monkeypatch.setattr(clock, "_elapsed_ms", lambda *_: 1.0)
     for name, step in {"_synchronize": gpu.wait, "_record": gpu.record, "hold_stream": gpu.hold}.items():
         monkeypatch.setattr(clock, name, step)

@@ -3,6 +3,9 @@
 import json
 
 import pytest
+import torch
+
+from pytest_kernelpro.measure.hold import hold_stream
 
 pytestmark = pytest.mark.gpu
 
@@ -56,6 +59,15 @@ def test_a_baseline_serves_with_and_without_a_gpu(project, case, record_on_gpu):
     assert (outcome.status, outcome.test["outcome"]) == (0, "checked"), outcome.output
 
 
+def test_a_stream_is_held_by_the_whole_cards_timer(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_sleep", None)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        hold_stream(1_000_000_000)
+
+    assert not stream.query() and torch.cuda.current_stream().query()
+    stream.synchronize()
+
+
 def test_the_users_own_profiler_still_works(project):
     project.write(
         "test_profiled.py",
@@ -77,8 +89,6 @@ def test_the_users_own_profiler_still_works(project):
 
 
 def test_six_gigabytes_of_input_are_verified_on_the_device(project):
-    import torch
-
     if torch.cuda.get_device_properties(0).total_memory < 75 << 30:
         pytest.skip("needs a card with 80 GB")
     project.write("kernel.py", "import torch\n\ndef swish(x):\n    return x * torch.sigmoid(x)\n")

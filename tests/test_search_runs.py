@@ -71,7 +71,7 @@ def test_a_candidate_is_blamed_for_a_full_device_only_if_that_lasts(project, scr
 
 def test_the_search_outlives_its_candidates(project, scratch):
     faults = {
-        "while True: print('flood' * 1000)": ("timeout", "no answer"),
+        "while True: print('flood' * 1000)": ("timeout", "no answer in 6 s, on the test's own inputs"),
         "import ctypes; ctypes.string_at(0)": ("crashed", "SIGSEGV"),
         "import os, time; time.sleep(600) if os.fork() == 0 else os._exit(7)": ("crashed", "exited with 7"),
         "raise SystemExit(1)": ("crashed", "SystemExit"),

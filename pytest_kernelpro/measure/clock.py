@@ -1,6 +1,5 @@
 """Timing one call."""
 
-import ctypes
 import functools
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -8,7 +7,7 @@ from typing import Literal, TypeVar
 
 import torch
 
-from pytest_kernelpro.capture.torch_adapter import hold_stream
+from pytest_kernelpro.measure.hold import CYCLES_PER_NS, driver, hold_stream
 from pytest_kernelpro.measure.stack import with_room
 
 T = TypeVar("T")
@@ -23,7 +22,7 @@ _synchronize, _record, _elapsed_ms = torch.cuda.synchronize, torch.cuda.Event.re
 class _HeadStart:
     """How long the GPU is held up, so that the host has queued the whole call before its first kernel starts."""
 
-    _CYCLES_PER_NS, _MOST_CYCLES = 2, 4_000_000
+    _MOST_CYCLES = 4_000_000
     _TIMES_THE_CALL, _MOST_EARNED_CYCLES = 4, 30_000_000
 
     def __init__(self) -> None:
@@ -32,9 +31,9 @@ class _HeadStart:
 
     def learn(self, host_ns: int, device_ns: float = 0.0) -> None:
         """A call that waits for the GPU outlasts any head start, so there is a limit. A long call has a higher one."""
-        self.was_outlasted = self._CYCLES_PER_NS * host_ns > self.cycles
-        wanted = max(2 * self._CYCLES_PER_NS * host_ns, 0.9 * self.cycles, HEAD_START_CYCLES)
-        earned = min(self._TIMES_THE_CALL * self._CYCLES_PER_NS * device_ns, self._MOST_EARNED_CYCLES)
+        self.was_outlasted = CYCLES_PER_NS * host_ns > self.cycles
+        wanted = max(2 * CYCLES_PER_NS * host_ns, 0.9 * self.cycles, HEAD_START_CYCLES)
+        earned = min(self._TIMES_THE_CALL * CYCLES_PER_NS * device_ns, self._MOST_EARNED_CYCLES)
         self.cycles = int(min(wanted, max(self._MOST_CYCLES, earned)))
 
 
@@ -52,15 +51,10 @@ def _cache_filler(device: torch.device) -> torch.Tensor:
         return torch.empty(4 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.int8, device=device)
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL | None:
-    return ctypes.CDLL("libcuda.so.1") if torch.version.cuda else None
-
-
 def _unpin_cache() -> None:
     """What a kernel loaded with `evict_last` would outlast the filler, and be there for its next call."""
-    if driver := _driver():
-        driver.cuCtxResetPersistingL2Cache()  # a card that cannot pin lines returns an error, and has none to unpin
+    if cuda := driver():
+        cuda.cuCtxResetPersistingL2Cache()  # a card that cannot pin lines returns an error, and has none to unpin
 
 
 def start_call(run: Callable[[], T], device: torch.device, clock: Clock) -> tuple[T, Callable[[], float]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from pytest_kernelpro.capture.call import Inputs, is_argument
-from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, Wrong, tells_of_full_memory
+from pytest_kernelpro.errors import KernelRaised, NotChecked, WorkerDied, WorkerTimeout, Wrong, tells_of_full_memory
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.full_device import once_it_fits
@@ -199,6 +199,8 @@ class Judge:
                         "the sizes do not match, and the original merely ignores the surplus"
                     )
                     continue
+                raise type(problem)(f"{problem}, on {variant.name}") from None
+            except WorkerTimeout as problem:
                 raise type(problem)(f"{problem}, on {variant.name}") from None
             checked.tried.append(variant.name)
             if index == 0 and (warning := other_order(run, answer.original)):

@@ -14,10 +14,10 @@ import torch
 from pytest_kernelpro.capture.call import Call, Inputs, copied, device_of, is_argument, tensors_in
 from pytest_kernelpro.capture.project import Project
 from pytest_kernelpro.capture.tensors import channels_last_format, same_bits, without_broadcast, write
-from pytest_kernelpro.capture.torch_adapter import hold_stream
 from pytest_kernelpro.errors import tells_of_full_memory
 from pytest_kernelpro.measure.backward import Backward, timed_call
 from pytest_kernelpro.measure.clock import HEAD_START_CYCLES, counts_the_host, start_call
+from pytest_kernelpro.measure.hold import hold_stream
 from pytest_kernelpro.measure.work import size_in_bytes
 from pytest_kernelpro.verify.precise import in_float64
 from pytest_kernelpro.verify.runner import Fault, Request
