@@ -80,6 +80,32 @@ def test_the_timed_passes_draw_nothing_and_give_the_gradients_that_the_judge_exp
 
 
 @pytest.mark.parametrize(
+    ("function", "strides"),
+    [
+        (lambda x: x.transpose(1, 2) * 2, (120, 5, 20, 1)),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), (120, 1, 30, 6)),
+        (lambda x: x[..., 1:], (96, 16, 4, 1)),
+        (lambda x: x[:1].expand(2, 6, 4, 5), (120, 20, 5, 1)),
+    ],
+    ids=["heads first", "channels last", "a slice", "expanded"],
+)
+def test_a_timed_gradient_is_dense_in_the_order_of_its_result(tmp_path, function, strides):
+    x, given = torch.randn(2, 6, 4, 5, requires_grad=True), []
+
+    def noting(x):
+        result = function(x)
+        result.register_hook(given.append)
+        return result
+
+    call = call_of(tmp_path, noting, x)
+    with timed_call(call, copied(call.inputs), backward := Backward.of(call, call.inputs).drawn(7)) as run:
+        found = run().gradients
+
+    assert given[-1].stride() == strides and not backward.is_overwritten()
+    torch.testing.assert_close(list(found.values()), list(gradients({"": function(x)}, call.inputs, 7).values()))
+
+
+@pytest.mark.parametrize(
     ("function", "is_training"),
     [
         (lambda x, out: x.argmax(), False),

@@ -22,10 +22,11 @@ class Form(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    strides: tuple[int, ...]
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Form":
-        return cls(tensor.shape, tensor.dtype, tensor.device)
+        return cls(tensor.shape, tensor.dtype, tensor.device, tensor.stride())
 
 
 class Passes(NamedTuple):
@@ -44,6 +45,18 @@ def incoming_gradients(forms: Iterable[Form], seed: int, *, odd: bool = False) -
         return drawn.to(form.dtype).expand(form.shape) if odd else drawn.to(form.dtype)
 
     return [draw(form, seed + at) for at, form in enumerate(forms)]
+
+
+def _as_a_next_layer_gives(forms: Sequence[Form], seed: int) -> list[torch.Tensor]:
+    """Each with its dimensions in its result's order in memory, as attention and convolutions hand them back."""
+
+    def laid_out(form: Form, values: torch.Tensor) -> torch.Tensor:
+        if 0 in form.strides or form.strides == values.stride():
+            return values
+        order = sorted(range(values.dim()), key=lambda dim: -form.strides[dim])
+        return torch.empty_permuted(form.shape, order, dtype=form.dtype, device=form.device).copy_(values)
+
+    return list(map(laid_out, forms, incoming_gradients(forms, seed)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class Backward:
             return backward if any(each is not None for each in run().gradients.values()) else None
 
     def drawn(self, seed: int) -> "Backward":
-        return dataclasses.replace(self, seed=seed, incoming=tuple(incoming_gradients(self.forms, seed)))
+        return dataclasses.replace(self, seed=seed, incoming=tuple(_as_a_next_layer_gives(self.forms, seed)))
 
     def is_overwritten(self) -> bool:
         return not all(map(same_bits, self.incoming, incoming_gradients(self.forms, self.seed)))
@@ -86,7 +99,7 @@ class Backward:
                 raise RuntimeError(UNTRACKED)
             forms = tuple(map(Form.of, tracked))
             # Where a result's size follows the values, its gradient can only be drawn now.
-            incoming = self.incoming if forms == self.forms else incoming_gradients(forms, self.seed)
+            incoming = self.incoming if forms == self.forms else _as_a_next_layer_gives(forms, self.seed)
             # A training step hands over to autograd's thread once, and not once for each layer.
             with torch.autograd.set_multithreading_enabled(False):
                 found = torch.autograd.grad(tracked, sources, incoming, self.keeps_graph, allow_unused=True)
