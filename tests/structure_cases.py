@@ -220,7 +220,7 @@ def with_gradients(results, inputs):
     )
     if not needed:
         return results
-    weights = [torch.arange(x.numel()).view(x.shape).cos().to(x.dtype) for x in attached]
+    weights = [torch.arange(1, x.numel() + 1).view(x.shape).cos().to(x.dtype) for x in attached]
     first = torch.autograd.grad(attached, needed, weights, retain_graph=True)
     if not all(x.isfinite().all() for x in inputs):
         return results
@@ -279,9 +279,10 @@ def generated(function, inputs):
     planned = plan.plan(traced.graph)
     forms = {anchor: region.configs() for anchor, region in planned.regions.items()}
     # The interpreter is slow, so there only the first, and those whose text differs in more than a tile's size.
-    streaming = [turn for configs in forms.values() for turn, config in enumerate(configs) if "streaming" in config]
+    placed = [each for configs in forms.values() for each in enumerate(configs)]
+    other_texts = [turn for turn, config in placed if "streaming" in config or config.get("chunks") == 2]
     modules = []
-    for turn in range(max(map(len, forms.values()), default=1)) if DEVICE == "cuda" else (0, *streaming):
+    for turn in range(max(map(len, forms.values()), default=1)) if DEVICE == "cuda" else (0, *other_texts):
         choices = {anchor: configs[turn % len(configs)] for anchor, configs in forms.items()}
         if DEVICE == "cpu":  # the interpreter runs one block at a time, so blocks cannot wait for each other
             looped = {"form": "looped", "tile": 16384, "per_thread": 16, "loop_columns": 16384}

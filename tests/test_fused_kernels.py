@@ -34,7 +34,8 @@ def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinit
 def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
     # One launch forward. Of three backward passes, the one that is differentiated again is PyTorch's.
     trained = {name: set(case["launches"]) for name, case in seen.items() if name.startswith("trained")}
-    assert trained.pop("trained-linear-and-loss") == {4}  # two for each of two chunks
+    # In chunks it takes two for each, and one to scale each of three gradients. Its later passes are PyTorch's.
+    assert trained.pop("trained-linear-and-loss") == {3, 2 * 2 + 3}
     assert trained == {name: {3} for name in trained}
     assert {*seen["optimiser-step"]["launches"], *seen["writes-to-slices"]["launches"]} == {1}
 

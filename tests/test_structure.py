@@ -72,6 +72,21 @@ def test_only_a_true_rotation_gets_the_rotary_kernel(project, halves, is_matched
     assert max(map(len, patched.splitlines())) <= 120
 
 
+@pytest.mark.parametrize(
+    ("table", "trains", "kernels_that_turn_back"),
+    [("sin", True, 1), ("-sin.roll(8, -1)", False, 1), ("-sin.roll(8, -1)", True, 1), ("-sin.roll(3, -1)", False, 0)],
+    ids=["a backward pass", "a forward pass", "the backward pass of that", "another shift"],
+)
+def test_a_rotation_that_turns_back_swaps_the_sines_in_its_kernel(project, table, trains, kernels_that_turn_back):
+    source = f"def f(x, cos, sin):\n    return x * cos + torch.cat((-x[..., 8:], x[..., :8]), -1) * {table}\n"
+    inputs = (torch.randn(2, 3, 5, 16, requires_grad=trains), *torch.randn(2, 5, 16))
+
+    patched = first_patch(project, structure_for(project, source, lambda names: names["f"], *inputs, trains=trains))
+
+    assert ("def backward" in patched) == trains
+    assert "_f_rotation" in patched and patched.count("= -sin_high, -sin_low") == kernels_that_turn_back
+
+
 def test_tuning_follows_the_best_kernel_and_tries_the_library_for_a_convolution(project):
     structure = structure_for(project, BLOCK, lambda names: names["Block"](), torch.randn(2, 4, 8, 8))
 

@@ -64,7 +64,7 @@ class CrossEntropy(Region):
     def configs(self) -> list[Config]:
         # Each further chunk rounds the weight's gradient once more.
         if self._layer:
-            return [{"tile": 8192, "chunks": chunks} for chunks in (2, 1, 4)]
+            return [{"tile": 8192, "chunks": chunks} for chunks in (1, 2, 4)]
         return [{"tile": tile, "chunks": 0} for tile in (8192, 4096, 16384)]
 
     def own_source(self, name: str, config: Config, names: Names) -> str:

@@ -23,7 +23,7 @@ from pytest_kernelpro.structure.graph import (
     shape_of,
 )
 from pytest_kernelpro.structure.patterns.rows import RESIDENT, halves_of
-from pytest_kernelpro.structure.python_text import Names
+from pytest_kernelpro.structure.python_text import Names, literal
 
 _RANK = 4
 _MOST_TENSORS = 2
@@ -92,6 +92,15 @@ def _turn_at(result: Node) -> _Turn | None:
     return None
 
 
+def _undone(sin: Node) -> tuple[Node, Any] | None:
+    """The table and the shift of `-sin.roll(half, -1)`, which turns back what that table turned."""
+    rolled: Any = sin.args[0] if operator_of(sin) == "neg" else None
+    if operator_of(rolled) != "roll" or len(rolled.users) > 1 or rolled.args[2:] != (-1,):
+        return None
+    table, shift = rolled.args[:2]
+    return (table, shift) if 2 * (example(shift) if isinstance(shift, Node) else shift) == shape_of(sin)[-1] else None
+
+
 def _is_worth_it(turn: _Turn) -> bool:
     """Next to other elementwise steps, a kernel for all of them saves more."""
     fits = power_of_two(shape_of(turn.x)[turn.heads]) * power_of_two(shape_of(turn.x)[-1]) <= RESIDENT // _MOST_TENSORS
@@ -105,6 +114,7 @@ class Rotary(Region):
     def __init__(self, turn: _Turn) -> None:
         super().__init__(turn.members)
         self._turns = [turn]
+        self._undone: tuple[Node, Any] | None = None
 
     @classmethod
     def around(cls, node: Node) -> Region | None:
@@ -123,6 +133,10 @@ class Rotary(Region):
             if is_alike and may_join({*self.members, *turn.members}):
                 self._turns.append(turn)
                 self.members |= set(turn.members)
+        cos, sin = first.tables
+        is_own = sin is not cos and self.members.issuperset(sin.users) and not any(map(needs_gradient, self.members))
+        if is_own and (undone := _undone(sin)) and may_join(members := {*self.members, sin, *sin.all_input_nodes}):
+            self._undone, self.members = undone, members
 
     def gradients(self, given: Mapping[Node, Any], incoming: Mapping[Node, Any]) -> dict[Node, Any]:
         """On symbols. They are a rotation too, by the sines with their halves swapped and their sign changed."""
@@ -166,7 +180,9 @@ class Rotary(Region):
             if (wanted.dtype, wanted.stride()) == (given.dtype, given.stride()):
                 empty = f"torch.empty_like({x})"
             turns.append({"x": x, "out": names.fresh(f"{x}_out"), "empty": empty})
-        guards += [f"{names.of(table)}.shape == {table_shape}" for table in first.tables]
+        tables = [names.of(first.tables[0]), names.of(self._undone[0] if self._undone else first.tables[1])]
+        guards += [f"{table}.shape == {table_shape}" for table in tables]
+        guards += [f"2 * {literal(self._undone[1], names)} == {lead}.shape[3]"] if self._undone else []
         return render(
             "rotary",
             **common,
@@ -174,7 +190,8 @@ class Rotary(Region):
             guards=guards,
             lead=lead,
             turns=turns,
-            tables=list(map(names.of, first.tables)),
+            tables=tables,
+            is_undone=bool(self._undone),
             axes=list(axes.values()),
             dims={axis: dim for dim, axis in axes.items()},
             table_axes=[axes[dim] for dim in table_dims],
