@@ -279,6 +279,7 @@ TYPE_CHECKS = """
         "x.dim() == w.ndimension() + 1",
         "isinstance(x, torch.Tensor) and is_size(x.shape[0])",
         "torch.is_tensor(x * 2)",
+        "x.layout == torch.strided",
         "not isinstance(x, (tuple, list)) and not is_size(x)",
     ],
 )
@@ -293,9 +294,16 @@ def test_a_question_about_a_tensor_gets_the_real_calls_answer(project, condition
     assert "isinstance" not in vars(torch) and "isinstance" not in seen[0].__globals__
 
 
-def test_a_branch_on_being_a_parameter_is_declined(project):
-    source, x = TYPE_CHECKS.format("isinstance(w, nn.Parameter)"), torch.randn(8, 8)
-    with pytest.raises(ProposerError, match="it asks whether a tensor is a parameter"):
+@pytest.mark.parametrize(
+    ("condition", "cause"),
+    [
+        ("isinstance(w, nn.Parameter)", "it asks whether a tensor is a parameter"),
+        ("x.type() == 'torch.FloatTensor'", "it asks for the name of a tensor's type"),
+    ],
+)
+def test_a_question_that_an_example_cannot_answer_is_declined(project, condition, cause):
+    source, x = TYPE_CHECKS.format(condition), torch.randn(8, 8)
+    with pytest.raises(ProposerError, match=cause):
         structure_for(project, source, lambda names: names["f"], x, x[0])
 
 

@@ -55,7 +55,7 @@ class Symbol:
         if name.startswith("__"):
             raise AttributeError(name)
         value = self.tracer.evaluate(lambda: getattr(example(self.node), name))
-        if name == "dtype":  # it follows from the types of the arguments and the parameters, which are guarded
+        if name in ("dtype", "layout"):  # they follow from those of the arguments and the parameters, which are guarded
             return value
         if name in ("ndim", "dim", "ndimension") and self.node.op in ("placeholder", "get_attr"):
             return value if name == "ndim" else lambda: self.tracer.evaluate(value)

@@ -191,6 +191,8 @@ class Tracer(TorchFunctionMode):
             args, kwargs = map_aggregate((args, kwargs), pinned)
         if kwargs.get("out") is not None or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
             raise Untraceable("it uses out= or autocast")
+        if name == "type" and len(args) == 1 and not kwargs:  # an example would name the meta device
+            raise Untraceable("it asks for the name of a tensor's type")
         if name in _ONLY_IN_PLACE:
             return self._write(name, args, kwargs)
         if name.endswith("_") and not name.startswith("_") and target not in INFIX:
