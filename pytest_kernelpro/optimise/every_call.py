@@ -16,7 +16,7 @@ from pytest_kernelpro.optimise.rivals import Rivals, compared
 from pytest_kernelpro.report.claims import interval
 from pytest_kernelpro.verify.race import Arm
 from pytest_kernelpro.verify.runner import Request
-from pytest_kernelpro.verify.unwatched import Unwatched, line_out_of_sight
+from pytest_kernelpro.verify.unwatched import BothWays, Unwatched, line_out_of_sight
 from pytest_kernelpro.verify.widening import is_gradient
 from pytest_kernelpro.worker.client import Worker
 from pytest_kernelpro.worker.walker import FoundCall, Walker
@@ -100,8 +100,9 @@ class EveryCall:
                 raise
             self.left_out.append(f"In {found.test_id} it launches the same kernels, but was not compared: {why}.")
             return
-        harness.judge.compare(candidate)
-        if line_out_of_sight(candidate, harness.hidden.base, harness.timed()):
+        both = BothWays(candidate)
+        harness.judge.compare(candidate if harness.clock == "wall" else both)
+        if both.differs or line_out_of_sight(candidate, harness.hidden.base, harness.timed()):
             harness.judge.compare(Unwatched(candidate))
         with contextlib.closing(Rivals(harness, self.left_out)) as rivals:
             arms = _arms(harness, original, candidate) | rivals.arms(self._rivals)

@@ -34,7 +34,7 @@ from pytest_kernelpro.verify.probes.plan import probe
 from pytest_kernelpro.verify.race import Arm, one_thread
 from pytest_kernelpro.verify.runner import Request, Runner
 from pytest_kernelpro.verify.times import Times
-from pytest_kernelpro.verify.unwatched import Unwatched, line_out_of_sight
+from pytest_kernelpro.verify.unwatched import BothWays, Unwatched, line_out_of_sight
 from pytest_kernelpro.worker import sandbox
 from pytest_kernelpro.worker.client import Worker
 
@@ -247,17 +247,25 @@ class Finalist:
         harness.set_up()
         if self._compiles:
             self._call_first()
-        checked = self._proven(candidate)
         if harness.clock == "wall":  # outside a dispatch mode a graph replays the same steps
+            checked = self._proven(candidate)
             harness.judge.compare_in_a_loop(candidate, CALLS_TO_REPLAY)
-        elif line := line_out_of_sight(candidate, harness.hidden.base, harness.timed()):
+        else:
+            checked = self._proven_both_ways(candidate)
+        return checked, [costs.memory(harness, worker) for worker in (candidate, harness.original)]
+
+    def _proven_both_ways(self, candidate: Runner) -> Checked:
+        checked = self._proven(both := BothWays(candidate))
+        line = line_out_of_sight(candidate, self._harness.hidden.base, self._harness.timed())
+        if line or both.differs:
             watched, checked = checked, self._proven(Unwatched(candidate))
             checked.warnings = list(dict.fromkeys((*watched.warnings, *checked.warnings)))
+        if line:
             checked.warnings.append(
                 f"{line} runs only outside a dispatch mode, so what it allocates was not poisoned, and the gate may "
                 "not see its kernels"
             )
-        return checked, [costs.memory(harness, worker) for worker in (candidate, harness.original)]
+        return checked
 
     def _proven(self, candidate: Runner) -> Checked:
         harness = self._harness

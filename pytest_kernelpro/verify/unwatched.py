@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from pytest_kernelpro.capture.call import Inputs
+from pytest_kernelpro.errors import KernelRaised, tells_of_full_memory
+from pytest_kernelpro.verify.oracle import same_results
 from pytest_kernelpro.verify.runner import POISONS, Request, Run, Runner
 
 
@@ -18,6 +20,47 @@ class Unwatched:
 
     def discard_process(self) -> None:
         self.runner.discard_process()
+
+
+@dataclass
+class BothWays:
+    """Makes each checked call again with no dispatch mode. Once two differ, checks have to be repeated `Unwatched`.
+
+    While they agree bit for bit, what is shown of one holds for the other, however the patch tells them apart.
+    """
+
+    runner: Runner
+    differs: bool = False
+
+    def run(self, inputs: Inputs, request: Request) -> Run:
+        if self.differs or request.poison != POISONS[0]:
+            return self.runner.run(inputs, request)
+        watched, plain = (_outcome(each, inputs, request) for each in (self.runner, Unwatched(self.runner)))
+        if isinstance(watched, KernelRaised):
+            self.differs = isinstance(plain, Run)
+            raise watched
+        self.differs = not (isinstance(plain, Run) and _are_alike(watched, plain))
+        return watched
+
+    def discard_process(self) -> None:
+        self.runner.discard_process()
+
+
+def _outcome(runner: Runner, inputs: Inputs, request: Request) -> Run | KernelRaised:
+    try:
+        return runner.run(inputs, request)
+    except KernelRaised as error:
+        if tells_of_full_memory(str(error)):
+            raise
+        return error
+
+
+def _are_alike(watched: Run, plain: Run) -> bool:
+    def conduct(run: Run) -> object:
+        # A first call may start a compiler's threads.
+        return run.structure, run.orders, run.tracked, run.state, run.settings, run.faults.keys() - {"thread"}
+
+    return conduct(watched) == conduct(plain) and same_results(watched, plain)
 
 
 def line_out_of_sight(candidate: Runner, inputs: Inputs, timed: Request) -> str | None:
