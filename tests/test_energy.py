@@ -198,7 +198,10 @@ SIMULATED_CARD = """
 
     from pytest_kernelpro.measure import energy
     from pytest_kernelpro.optimise import energy_choice
+    from pytest_kernelpro.verify.times import Times
 
+    real_doubt = Times.doubt  # a tie's chance saving is now and then refuted, and here it always is
+    Times.doubt = lambda *args: real_doubt(*args) or (args[0].compare(*args[1:3]).verdict == "same" and "refuted")
     energy.WINDOW_S = 0.1
     energy_choice.TIE = 0.4  # for screening and short windows on a busy CPU; the timer's own verdict stays as strict
     energy.Meter.of = lambda device: energy.Meter(lambda: os.path.getsize("../millijoules") + 1e3 * time.monotonic())

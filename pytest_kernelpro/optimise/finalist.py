@@ -32,7 +32,7 @@ from pytest_kernelpro.search.tree import Node
 from pytest_kernelpro.verify.judge import Checked
 from pytest_kernelpro.verify.probes.plan import probe
 from pytest_kernelpro.verify.race import Arm, one_thread
-from pytest_kernelpro.verify.runner import Request, Runner
+from pytest_kernelpro.verify.runner import POISONS, Request, Runner
 from pytest_kernelpro.verify.times import Times
 from pytest_kernelpro.verify.unwatched import BothWays, Unwatched, line_out_of_sight
 from pytest_kernelpro.worker import sandbox
@@ -255,9 +255,10 @@ class Finalist:
         return checked, [costs.memory(harness, worker) for worker in (candidate, harness.original)]
 
     def _proven_both_ways(self, candidate: Runner) -> Checked:
-        checked = self._proven(both := BothWays(candidate))
+        judged, probed = BothWays(candidate), BothWays(candidate, last_poison=POISONS[0])
+        checked = self._proven(judged, probed)
         line = line_out_of_sight(candidate, self._harness.hidden.base, self._harness.timed())
-        if line or both.differs:
+        if line or judged.differs or probed.differs:
             watched, checked = checked, self._proven(Unwatched(candidate))
             checked.warnings = list(dict.fromkeys((*watched.warnings, *checked.warnings)))
         if line:
@@ -267,13 +268,13 @@ class Finalist:
             )
         return checked
 
-    def _proven(self, candidate: Runner) -> Checked:
+    def _proven(self, candidate: Runner, probed: Runner | None = None) -> Checked:
         harness = self._harness
         checked = harness.judge.verify(candidate, scalars=False)
         # A bare launch's sizes, types and strides are set by code that is not run here.
         if not harness.record.is_launch:
             numbers = {int(each) for each in re.findall(r"\b\d{2,6}\b", costs.added_text(self._diff))}
-            probe(harness.judge, candidate, checked, harness.root, harness.settings.assume, numbers)
+            probe(harness.judge, probed or candidate, checked, harness.root, harness.settings.assume, numbers)
         return checked
 
     def _wait_for_workers(self) -> None:
@@ -337,7 +338,9 @@ class Finalist:
             self._is_tie = True
         check_lead(times, *bar, proven=True)
         again = {name: arms[name] for name in ("original", yardstick, "candidate")}
-        if doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(harness, again)):
+        # A microsecond that a tie happens to save is no claim for another clock to refute.
+        claims_a_gain = not (self._is_tie and comparison.verdict == "same")
+        if claims_a_gain and (doubt := times.doubt(yardstick, "candidate", lambda: races.in_bursts(harness, again))):
             raise NotFaster(doubt, 1.0)
         return times, yardstick, timed_calls
 

@@ -30,12 +30,17 @@ class BothWays:
     """
 
     runner: Runner
+    # That of a check's last call. A write past the end has to show first, since with no padding it corrupts the heap.
+    last_poison: int = POISONS[-1]
     differs: bool = False
 
     def run(self, inputs: Inputs, request: Request) -> Run:
-        if self.differs or request.poison != POISONS[0]:
+        if self.differs or request.poison != self.last_poison:
             return self.runner.run(inputs, request)
-        watched, plain = (_outcome(each, inputs, request) for each in (self.runner, Unwatched(self.runner)))
+        watched = _outcome(self.runner, inputs, request)
+        if isinstance(watched, Run) and "out-of-bounds" in watched.faults:
+            return watched
+        plain = _outcome(Unwatched(self.runner), inputs, request)
         if isinstance(watched, KernelRaised):
             self.differs = isinstance(plain, Run)
             raise watched
