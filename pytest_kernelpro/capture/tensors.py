@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,11 @@ def laid_out_like(tensor: torch.Tensor, values: torch.Tensor, device: torch.devi
 
 def duplicate(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     return laid_out_like(tensor, tensor, device).requires_grad_(tensor.requires_grad)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from the longest stride to the shortest. One of size 1 has the stride of the one before it."""
+    return tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
 
 
 def channels_last_format(tensor: torch.Tensor) -> torch.memory_format | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_kernelpro.capture.call import Call, Inputs, copied, tensors_in
-from pytest_kernelpro.capture.tensors import is_plain, leaves, same_bits
+from pytest_kernelpro.capture.tensors import is_plain, leaves, memory_order, same_bits
 
 UNTRACKED = "autograd follows none of its results, so it has no backward pass to time"
 # Autocast shares these nodes between calls, and they hold nothing that a backward pass would free.
@@ -53,7 +53,7 @@ def _as_a_next_layer_gives(forms: Sequence[Form], seed: int) -> list[torch.Tenso
     def laid_out(form: Form, values: torch.Tensor) -> torch.Tensor:
         if 0 in form.strides or form.strides == values.stride():
             return values
-        order = sorted(range(values.dim()), key=lambda dim: -form.strides[dim])
+        order = memory_order(form.shape, form.strides)
         return torch.empty_permuted(form.shape, order, dtype=form.dtype, device=form.device).copy_(values)
 
     return list(map(laid_out, forms, incoming_gradients(forms, seed)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from pytest_kernelpro.capture.tensors import memory_order
 from pytest_kernelpro.errors import ProposerError
 
 
@@ -66,11 +67,6 @@ class Traced:
 
 def is_literal(value: Any) -> bool:
     return all(map(is_literal, value)) if isinstance(value, tuple | list) else isinstance(value, _LITERALS)
-
-
-def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from the longest stride to the shortest. One of size 1 has the stride of the one before it."""
-    return tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
 
 
 def stride_pattern(shape: Sequence[int], strides: Sequence[int]) -> tuple[int | None, ...]:

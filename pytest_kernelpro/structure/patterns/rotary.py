@@ -98,7 +98,7 @@ def _undone(sin: Node) -> tuple[Node, Any] | None:
     if operator_of(rolled) != "roll" or len(rolled.users) > 1 or rolled.args[2:] != (-1,):
         return None
     table, shift = rolled.args[:2]
-    return (table, shift) if 2 * (example(shift) if isinstance(shift, Node) else shift) == shape_of(sin)[-1] else None
+    return (table, shift) if 2 * example(shift) == shape_of(sin)[-1] else None
 
 
 def _is_worth_it(turn: _Turn) -> bool:

@@ -22,7 +22,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from pytest_kernelpro.capture.call import CallOutline, TensorOutline
-from pytest_kernelpro.capture.tensors import leaves
+from pytest_kernelpro.capture.tensors import leaves, memory_order
 from pytest_kernelpro.structure import aliases
 from pytest_kernelpro.structure.graph import (
     Traced,
@@ -32,7 +32,6 @@ from pytest_kernelpro.structure.graph import (
     has_effect,
     is_literal,
     is_tensor,
-    memory_order,
     needs_gradient,
     shape_of,
 )
