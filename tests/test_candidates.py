@@ -135,6 +135,15 @@ def test_a_mode_that_changes_only_the_gradient_is_tried(project):
     assert re.search("gradient .* training mode", outcome.test["candidates"][0]["reason"]), outcome.output
 
 
+def test_a_probe_that_gets_no_answer_is_named(project):
+    project.copy("candidates/block").configure("candidate_timeout = 6")
+    code = "Block.forward = lambda self, x: __import__('time').sleep(60) if self.training else fast(self, x)"
+
+    (judged,) = project.judge(*patched(project, TABLES["block"], {"code": code})).test["candidates"]
+
+    assert judged["outcome"] == "timeout" and re.search("no answer in 6 s, on .*training mode", judged["reason"])
+
+
 @pytest.mark.parametrize(("stable", "outcome"), [(True, "wrong"), (False, "not-faster")])
 def test_ties_count_where_the_original_asks_for_a_stable_order(project, stable, outcome):
     kernel = f"def ranked(x):\n    return x.argsort(dim=-1, stable={stable})\n"

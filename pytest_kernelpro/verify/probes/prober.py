@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from pytest_kernelpro.capture.call import Inputs
-from pytest_kernelpro.errors import KernelRaised, WorkerDied, WorkerError, Wrong, tells_of_full_memory
+from pytest_kernelpro.errors import KernelRaised, WorkerDied, WorkerError, WorkerTimeout, Wrong, tells_of_full_memory
 from pytest_kernelpro.verify import tolerance
 from pytest_kernelpro.verify.full_device import once_it_fits
 from pytest_kernelpro.verify.judge import Checked, is_large
@@ -162,8 +162,8 @@ class Prober:
             # An original that gives no gradient does not work on such a call either, but only fails quietly.
             gives_none = probe.request.tracked and not question.original.tracked
             difference = Difference(f"it {error}", is_silent=False, is_harmless=gives_none, is_raised=True)
-        except WorkerDied as error:
-            raise WorkerDied(f"{error}, on {probe.name}") from None
+        except (WorkerDied, WorkerTimeout) as error:
+            raise type(error)(f"{error}, on {probe.name}") from None
         if difference and probe.shortened:
             answer = Answer(question.inputs, question.request, question.original, {}, frozenset(), True)
             if self._oracle.ignores_surplus(answer, *probe.shortened):
