@@ -47,6 +47,10 @@ def heads_first(n):
     return [q.transpose(1, 2), k.transpose(1, 2), cos, sin]
 
 
+def heads_last(n):
+    return normal((2, 0, 3, 32), (32,), (0, 32), (0, 32))(n)
+
+
 def with_specials(n):
     x = torch.randn(n, 3, 40)
     x[0, 0, 5], x[1, 1, :], x[1, 2, :20], x[2, 0, 7] = float("nan"), float("-inf"), float("-inf"), float("inf")
@@ -107,6 +111,7 @@ CASES = {
     "rotary": (lambda: layers.rotary, heads_first),
     "rotary-of-one-tensor": (lambda: layers.rotary_by_chunks, normal((2, 0, 3, 20), (2, 0, 1, 20), (2, 0, 1, 20))),
     "rotary-and-a-scale": (lambda: layers.scaled_rotary, normal((2, 3, 0, 32), (0, 32), (0, 32))),
+    "norm-and-rotary": (lambda: layers.normed_rotary, heads_last),
     "layer-norm-with-two-results": (lambda: layers.add_then_norm, normal((0, 50), (0, 50), (50,), (50,))),
     "across-channels": (lambda: layers.across_channels, normal((0, 6, 5, 7))),
     "across-many-channels": (lambda: layers.across_channels, lambda n: [torch.randn(1, 520, 29 + n)]),
@@ -162,12 +167,16 @@ CASES = {
     "writes-that-overlap-reads": (lambda: layers.shifted_in_place, normal((0, 20))),
     "grouped-attention": (lambda: layers.grouped_attention, normal((2, 4, 0, 8), (2, 2, 7, 8), (2, 2, 7, 8))),
     "trained-rms-norm": (lambda: layers.rms_norm, needing(2, normal((20, 0, 100), (100,)))),
+    "trained-rms-norm-of-long-rows": (lambda: layers.rms_norm, needing(2, normal((0, 8200), (8200,)))),
     "trained-layer-norm": (lambda: layers.add_then_norm, needing(4, normal((0, 50), (0, 50), (50,), (50,)))),
     "trained-swiglu": (lambda: layers.swiglu, needing(2, normal((0, 70), (0, 70)))),
     "trained-activations": (lambda: layers.activations, needing(2, normal((0, 4, 9), (4, 1)))),
     "trained-bias": (lambda: layers.biased_gelu, needing(2, normal((2, 0, 30), (30,)))),
     "trained-summaries": (lambda: layers.summaries, needing(2, normal((0, 30), (0, 1)))),
     "trained-rotary": (lambda: layers.rotary, needing(2, heads_first)),
+    "trained-norm-and-rotary": (lambda: layers.normed_rotary, needing(2, heads_last)),
+    "trained-transposed-norm-and-rotary": (lambda: layers.rotary_of_normed_heads, needing(2, heads_last)),
+    "trained-projections": (lambda: layers.projections, needing(5, normal((2, 0, 8), (12, 8), (6, 8), (6, 8), (6,)))),
     "trained-cross-entropy": (lambda: layers.cross_entropy, needing(1, labelled)),
     "trained-linear-and-loss": (lambda: layers.language_model_loss, needing(3, tokens)),
 }

@@ -159,7 +159,7 @@ def test_small_norms_beside_large_weights_share_one_kernel_that_casts_too(projec
 
     steps = patched.partition("def _fast_heads")[2]
     assert steps.count("_heads_pow_mean_add(") == 2 and "float" not in steps
-    assert patched.count("_kernel[") == 1 + trains
+    assert patched.count("_kernel[") == 1 + 2 * trains  # a backward pass and its sums
 
 
 def test_a_result_that_is_a_view(project):

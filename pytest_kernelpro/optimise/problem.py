@@ -24,8 +24,8 @@ from pytest_kernelpro.settings import PROMISES
 from pytest_kernelpro.verify.variants import signs_in
 from pytest_kernelpro.wording import duration
 
-# Raise it when the guards of generated patches are mended, or a journal would offer a patch with the old ones again.
-_GENERATION = 4
+# Raise it when generated patches get other guards or regions, or a journal would go on with the old ones.
+_GENERATION = 5
 _MOST_OTHER_CALLS = 30
 
 

@@ -73,7 +73,8 @@ def _definitions(source: str) -> dict[str, str]:
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    return _definitions("\n\n".join(map(render, ("guards", "helpers", "order_helpers", "loss_helpers", "graphs"))))
+    templates = ("guards", "helpers", "order_helpers", "gradient_helpers", "loss_helpers", "graphs")
+    return _definitions("\n\n".join(map(render, templates)))
 
 
 def _with_helpers(own: dict[str, str]) -> dict[str, str]:

@@ -22,6 +22,7 @@ from pytest_kernelpro.structure.graph import (
     operator_of,
     shape_of,
 )
+from pytest_kernelpro.structure.patterns.rows import HALF_TURNED
 from pytest_kernelpro.structure.trace import derivatives_adapter
 from pytest_kernelpro.structure.trace.symbols import Symbol
 from pytest_kernelpro.structure.trace.tracer import Tracer
@@ -110,6 +111,8 @@ class ChainRule:
             return of(node.args[0]).to(example(node).dtype).float()
         if reduction_of(node):
             return self._reduced(node, name, of)
+        if node.target is HALF_TURNED:
+            return self._tracer.record(HALF_TURNED, (of(node.args[0]),), {})
         return _called(node, map_arg(node.args, of), map_arg(node.kwargs, of))
 
     def _reduced(self, node: Node, name: str, of: Callable[[Any], Any]) -> Any:
@@ -155,6 +158,8 @@ class ChainRule:
             self._add(x.node, gradient / is_peak.sum(dims, keepdim=True) * is_peak)
         elif name == "logsumexp":
             self._add(x.node, gradient * (x - y).exp())
+        elif step.target is HALF_TURNED:
+            self._add(x.node, -self._tracer.record(HALF_TURNED, (self._filled(gradient, step),), {}))
         elif name == "softmax":
             self._add(x.node, y * (gradient - (gradient * y).sum(dims, keepdim=True)))
         elif name == "log_softmax":

@@ -14,6 +14,7 @@ from pytest_kernelpro.structure.patterns.product import Product
 from pytest_kernelpro.structure.patterns.rotary import Rotary
 from pytest_kernelpro.structure.patterns.rows import Rows
 from pytest_kernelpro.structure.patterns.scatter import Scatter
+from pytest_kernelpro.structure.patterns.shared_input import SharedInput
 from pytest_kernelpro.structure.patterns.top_k import TopK, deciding_an_order
 from pytest_kernelpro.structure.patterns.training import differentiable
 
@@ -29,6 +30,7 @@ _FINDERS: tuple[Finder, ...] = (
     Scatter.around,
     Rows.around_a_reduction,
     Product.around,
+    SharedInput.around,
     Rows.around,
 )
 

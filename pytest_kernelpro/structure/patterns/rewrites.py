@@ -27,6 +27,7 @@ from pytest_kernelpro.structure.graph import (
     replace,
     shape_of,
 )
+from pytest_kernelpro.structure.patterns.half_turns import turn_in_registers
 from pytest_kernelpro.structure.patterns.in_place import SPARSE_WRITES, write_in_place
 from pytest_kernelpro.structure.patterns.losses import plain_cross_entropy
 from pytest_kernelpro.structure.patterns.reshaping import as_product, move_before_view
@@ -157,6 +158,8 @@ def simplify(graph: Graph) -> None:
     remove_unused(graph)
     for node in list(graph.nodes):
         move_before_view(node)
+    for node in list(graph.nodes):
+        turn_in_registers(node)
     remove_unused(graph)
 
 

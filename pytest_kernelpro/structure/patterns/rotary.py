@@ -30,7 +30,7 @@ _MOST_TENSORS = 2
 
 
 @dataclass(frozen=True)
-class _Turn:
+class Turn:
     """What is done to one tensor."""
 
     x: Node
@@ -77,7 +77,7 @@ def _heads(x: Node, tables: tuple[Node, Node]) -> int | None:
     return shared[-1] if shared and sizes[-1] == shape_of(x)[-1] else None
 
 
-def _turn_at(result: Node) -> _Turn | None:
+def turn_at(result: Node) -> Turn | None:
     for straight, crossed in _orders(result, "add"):
         for (x, cos), (swapped, sin) in itertools.product(_orders(straight, "mul"), _orders(crossed, "mul")):
             parts: list[Any] = halves_of(swapped)
@@ -88,7 +88,7 @@ def _turn_at(result: Node) -> _Turn | None:
             is_float = all(example(node).dtype in FLOATS for node in (x, cos, sin))
             heads = _heads(x, (cos, sin))
             if is_own and is_float and heads is not None and all(len(step.users) == 1 for step in steps):
-                return _Turn(x, halves, (cos, sin), heads, (*steps, result))
+                return Turn(x, halves, (cos, sin), heads, (*steps, result))
     return None
 
 
@@ -101,7 +101,7 @@ def _undone(sin: Node) -> tuple[Node, Any] | None:
     return (table, shift) if 2 * example(shift) == shape_of(sin)[-1] else None
 
 
-def _is_worth_it(turn: _Turn) -> bool:
+def _is_worth_it(turn: Turn) -> bool:
     """Next to other elementwise steps, a kernel for all of them saves more."""
     fits = power_of_two(shape_of(turn.x)[turn.heads]) * power_of_two(shape_of(turn.x)[-1]) <= RESIDENT // _MOST_TENSORS
     has_no_rival = needs_gradient(turn.x)  # a kernel of rows has no backward pass for the halves
@@ -111,20 +111,20 @@ def _is_worth_it(turn: _Turn) -> bool:
 class Rotary(Region):
     reserved = ("half", "columns", "heads", "warps")
 
-    def __init__(self, turn: _Turn) -> None:
+    def __init__(self, turn: Turn) -> None:
         super().__init__(turn.members)
         self._turns = [turn]
         self._undone: tuple[Node, Any] | None = None
 
     @classmethod
     def around(cls, node: Node) -> Region | None:
-        turn = _turn_at(node)
+        turn = turn_at(node)
         return cls(turn) if turn and _is_worth_it(turn) else None
 
     def grow(self, may_join: MayJoin) -> None:
         first = self._turns[0]
         for node in first.x.graph.nodes:
-            turn = _turn_at(node) if node not in self.members and len(self._turns) < _MOST_TENSORS else None
+            turn = turn_at(node) if node not in self.members and len(self._turns) < _MOST_TENSORS else None
             if turn is None or not _is_worth_it(turn) or turn.x is first.result or first.x is turn.result:
                 continue
             if turn.x is first.x:

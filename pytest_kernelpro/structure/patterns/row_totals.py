@@ -5,11 +5,11 @@ import math
 from torch.fx import Node
 
 from pytest_kernelpro.structure.codegen.body import Body
-from pytest_kernelpro.structure.codegen.fused import Axis, Frame
-from pytest_kernelpro.structure.codegen.launcher import as_tuple, launch_parts, product
+from pytest_kernelpro.structure.codegen.fused import Frame
+from pytest_kernelpro.structure.codegen.launcher import as_tuple
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import operator_of, shape_of
+from pytest_kernelpro.structure.graph import example, is_tensor, operator_of, shape_of
 from pytest_kernelpro.structure.patterns.rows import Rows
 from pytest_kernelpro.structure.python_text import Names
 
@@ -29,18 +29,17 @@ class RowsWithTotals(Rows):
 
     def __init__(self, anchor: Node) -> None:
         self._totals: list[Node] = []
+        # By total, the cast that is its only use.
+        self._casts: dict[Node, Node] = {}
         super().__init__(anchor)
 
     @classmethod
     def around(cls, node: Node) -> Region | None:
         return None if _summed_rows(node) else super().around(node)
 
-    def runs(self) -> list[tuple[int, ...]]:
-        return [*super().runs(), *map(_summed_rows, self._totals[:1])]
-
     @property
     def stored(self) -> list[Node]:
-        return [node for node in self.outputs if node not in self._totals]
+        return [node for node in self.outputs if node not in (*self._totals, *self._casts.values())]
 
     def _frame_after(self, node: Node) -> Frame | None:
         """A total is complete only once all blocks have ended."""
@@ -50,9 +49,9 @@ class RowsWithTotals(Rows):
         super().grow(may_join)
         for node in list(self.nodes[0].graph.nodes):
             if node not in self.members and _summed_rows(node) and may_join({*self.members, node}):
-                self._take_total(node)
+                self._take_total(node, may_join)
 
-    def _take_total(self, node: Node) -> None:
+    def _take_total(self, node: Node, may_join: MayJoin) -> None:
         source, rest = node.all_input_nodes[0], self.whole[len(_summed_rows(node)) :]
         known = dict(self.wanted()) | self.frames
         is_whole = source in known and self.covers(source, known[source])
@@ -62,6 +61,10 @@ class RowsWithTotals(Rows):
         self._totals.append(node)
         if all(self.fits(each, frame) for each, frame in known.items()) and not self._has_halves:
             self.join(node, self.whole[-len(shape_of(node)) :])
+            cast, *others = node.users
+            if not others and operator_of(cast) == "to" and self.is_fusible(cast) and may_join({*self.members, cast}):
+                self.join(cast, self.frames[node])
+                self._casts[node] = cast
         else:
             self._totals.pop()
             self.reduced = reduced
@@ -75,30 +78,23 @@ class RowsWithTotals(Rows):
     def own_source(self, name: str, config: Config, names: Names) -> str:
         if not self._totals:
             return super().own_source(name, config, names)
-        common, outer = self.common(name, names), _summed_rows(self._totals[0])
-        axes = [Axis("column", self.reduced, "column", "in_row"), Axis("row", outer, "row", "is_row")]
-        body = Body(self, axes, names, "width", "in_row")
+        common, body = self.common(name, names), Body(self, self.axes(row_mask="is_row"), names, "width", "in_row")
         totals = {node: names.fresh("running") for node in self._totals}
         for node, total in totals.items():
             body.given(node, total)
+        # Ahead of the loop, whose loads bypass L1, so that all blocks would queue at the same few lines of L2.
+        for node, frame in self.loaded():
+            if is_tensor(node) and set(self.spanned(node, frame)) <= set(self.reduced):
+                body.value(node, frame)
+        weights = body.take_lines()
         body.compute_and_store()
         for node, total in totals.items():
             body.write(f"{total} += tl.where(is_row, {body.value(node.all_input_nodes[0], self.whole)}, 0.0)")
-        sizes, lead = self.sizes_from_operands(body)
-        parts = launch_parts(body, sizes)
-        parts["guards"] = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"]]
+        parts, (sizes, _) = self.launch(body), self.sizes_from_operands(body)
         for at, node in enumerate(totals):
-            shape = [sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]]
-            parts["result_of"][node] = f"partials[{at}].view({as_tuple(shape)})"
-        return render(
-            "row_totals",
-            **common,
-            **parts | {"results": ", ".join(parts["result_of"][node] for node in self.results)},
-            **config,
-            body=body.take_lines(),
-            totals=list(totals.values()),
-            lead=next(iter(lead)),
-            rows=product([sizes[dim] for dim in outer]),
-            width=product([sizes[dim] for dim in self.reduced]),
-            widest=_WIDEST,
-        )
+            shape = as_tuple([sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]])
+            result = self._casts.get(node, node)
+            parts["result_of"][result] = variable = names.fresh("summed")
+            parts["afterwards"] += [f"{variable} = _column_sums(partials[:, {at}], {shape}, {example(result).dtype})"]
+        parts |= {"results": ", ".join(parts["result_of"][node] for node in self.results), "weights": weights}
+        return render("row_totals", **common, **parts, **config, totals=list(totals.values()), widest=_WIDEST)

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import torch
 from torch.fx import Node
 
 from pytest_kernelpro.structure import aliases
@@ -15,7 +17,7 @@ from pytest_kernelpro.structure.codegen.launcher import launch_parts, product
 from pytest_kernelpro.structure.codegen.long_rows import LoopedBody, SplitBody
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import bound, example, is_tensor, needs_gradient, operator_of, shape_of
+from pytest_kernelpro.structure.graph import Helper, bound, example, is_tensor, needs_gradient, operator_of, shape_of
 from pytest_kernelpro.structure.python_text import Names
 
 # The most float32 values that one block keeps in its registers.
@@ -25,6 +27,16 @@ _LEAST_LONG_ROWS = 128
 _MOST_CHUNKS = 96
 _LEAST_RUN = 32
 _SHORT = 32
+
+
+class _HalfTurned(Helper):
+    """`cat(-high, low)` of a tensor's own halves."""
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return torch.cat(x.chunk(2, -1), -1)  # only for an example's layout
+
+
+HALF_TURNED = _HalfTurned("_half_turned")
 
 
 def halves_of(node: Node) -> list[Node]:
@@ -54,6 +66,7 @@ class Rows(Fused):
         reduction = reduction_of(anchor)
         super().__init__(shape_of(reduction.source if reduction else anchor))
         self._rank = len(self.sizes)
+        self.reserved += tuple(f"{word}{level}" for word in ("size", "index") for level in range(self._rank))
         self.reduced = reduction.dims if reduction else ()
         self.sizes.append(self.sizes[-1] // 2 if self.sizes else 0)  # the dimension of a `cat`'s halves
         is_shorter = len(shape_of(anchor)) < self._rank
@@ -103,7 +116,16 @@ class Rows(Fused):
 
     def is_fusible(self, node: Node) -> bool:
         is_joined = not self.reduced and self._joins_whole_rows(node) and not needs_gradient(node)
-        return super().is_fusible(node) or is_joined or (_is_a_store(node) and self._is_one_pass)
+        is_stored = _is_a_store(node) and self._is_one_pass
+        return super().is_fusible(node) or is_joined or is_stored or self._turns_whole_rows(node)
+
+    def _turns_whole_rows(self, node: Node) -> bool:
+        is_whole = node.target is HALF_TURNED and shape_of(node) == tuple(self.sizes[: self._rank])
+        return is_whole and self.reduced == (self._rank - 1,) and self.may_hold_rows()
+
+    @property
+    def _has_turns(self) -> bool:
+        return any(node.target is HALF_TURNED for node in self.members)
 
     @property
     def _is_one_pass(self) -> bool:
@@ -164,6 +186,8 @@ class Rows(Fused):
             return value_of(node.all_input_nodes[1])
         if halves := halves_of(node):
             return f"tl.where(column < half, {value_of(halves[0])}, {value_of(halves[1])})"
+        if node.target is HALF_TURNED:
+            return f"_half_turned_rows({value_of(node.all_input_nodes[0])})"
         return super().expression(node, value_of)
 
     @property
@@ -202,7 +226,9 @@ class Rows(Fused):
     def configs(self) -> list[Config]:
         reductions = filter(None, map(reduction_of, self.members))
         holds_rows = any(map(is_write, self.members)) or any(each.needs_whole_rows for each in reductions)
-        return [config for config in self._configs() if not holds_rows or config["form"] in ("tiles", "resident")]
+        if holds_rows or self._has_turns:
+            return [config for config in self._configs() if config["form"] in ("tiles", "resident")]
+        return self._configs()
 
     def _configs(self) -> list[Config]:
         width = self._width
@@ -244,41 +270,52 @@ class Rows(Fused):
         return (outer[:-1], outer[-1]) if fills_a_block else (outer, ())
 
     def own_source(self, name: str, config: Config, names: Names) -> str:
-        common, (outer, inner) = self.common(name, names), self._levels()
+        common, (_, inner) = self.common(name, names), self._levels()
         form = "resident" if inner and not self.reduced else config["form"]
+        axes = self.axes(row_mask="" if inner or form == "split" else "is_row")
+        whole_rows = StreamingBody if config.get("streaming") or any(map(is_write, self.members)) else Body
+        body = {"looped": LoopedBody, "split": SplitBody}.get(form, whole_rows)(self, axes, names, "width", "in_row")
+        body.compute_and_store()
+        longest = {"resident": RESIDENT // (_LEAST_RUN if inner else 1), "split": _MOST_CHUNKS * config["tile"]}
+        return render(
+            "rows",
+            **common,
+            **self.launch(body),
+            **config | {"form": form},
+            exchanges=getattr(body, "exchanges", 0),
+            longest=longest.get(form),
+        )
+
+    def axes(self, row_mask: str) -> list[Axis]:
+        outer, inner = self._levels()
         axes = [Axis("column", self._column_dims, "column", "in_row")]
         axes += [Axis("inner", inner, "place", "is_row")] if inner else []
         axes += [Axis("half", (self._rank,), "column % half", "in_row")] if self._has_halves else []
         levels = [f"index{at}" for at in range(len(outer))] if len(outer) != 1 else ["outer" if inner else "row"]
-        mask = "" if inner or form == "split" else "is_row"
-        axes += [Axis(level, dims, level, mask) for level, dims in zip(levels, outer, strict=True)]
-        whole_rows = StreamingBody if config.get("streaming") or any(map(is_write, self.members)) else Body
-        body = {"looped": LoopedBody, "split": SplitBody}.get(form, whole_rows)(self, axes, names, "width", "in_row")
-        body.compute_and_store()
-        sizes, lead = self.sizes_from_operands(body)
+        return axes + [Axis(level, dims, level, row_mask) for level, dims in zip(levels, outer, strict=True)]
+
+    def launch(self, body: Body) -> dict[str, Any]:
+        """What a template needs of a finished body: its lines, its extents, and the host's side."""
+        (outer, inner), (sizes, lead) = self._levels(), self.sizes_from_operands(body)
         parts = launch_parts(body, sizes)
 
         def extent(*groups: tuple[int, ...]) -> str:
             return product([sizes[dim] for dims in groups for dim in dims])
 
-        halves = [f"{sizes[self._rank - 1]} == 2 * {sizes[self._rank]}"] if self._has_halves else []
-        parts["guards"] = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"], *halves]
-        longest = {"resident": RESIDENT // (_LEAST_RUN if inner else 1), "split": _MOST_CHUNKS * config["tile"]}
-        return render(
-            "rows",
-            **common,
-            **parts,
-            **config | {"form": form},
-            body=body.take_lines(),
-            lead=next(iter(lead)),
-            width=extent(self._column_dims),
-            outer=extent(*outer),
-            inner=extent(inner) if inner else "",
-            half=sizes[self._rank] if self._has_halves else "",
-            levels=[extent(dims) for dims in outer] if len(outer) > 1 else [],
-            exchanges=getattr(body, "exchanges", 0),
-            longest=longest.get(form),
-        )
+        width = extent(self._column_dims)
+        guards = [*(f"{each}.dim() == {rank}" for each, rank in lead.items()), *parts["guards"]]
+        guards += [f"{sizes[self._rank - 1]} == 2 * {sizes[self._rank]}"] if self._has_halves else []
+        guards += [f"1 < {width} == _power_of_two({width})"] if self._has_turns else []
+        return parts | {
+            "guards": guards,
+            "body": body.take_lines(),
+            "lead": next(iter(lead)),
+            "width": width,
+            "outer": extent(*outer),
+            "inner": extent(inner) if inner else "",
+            "half": sizes[self._rank] if self._has_halves else "",
+            "levels": [extent(dims) for dims in outer] if len(outer) > 1 else [],
+        }
 
     def sizes_from_operands(self, body: Body) -> tuple[dict[int, str], dict[str, int]]:
         """Python for each size, and the ranks of the tensors that it is read from."""
