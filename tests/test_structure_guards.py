@@ -74,6 +74,100 @@ def test_containers_settings_and_tables_are_traced_and_guarded(project, monkeypa
     assert not is_fused({}, pair)
 
 
+HELD = """
+    from functools import partial
+
+    class Holder:
+        pass
+
+    def scaled(x, by=2):
+        return x * by
+
+    def scaling(by):
+        return lambda x: x * by
+
+    class Act(nn.Module):
+        def __init__(self, act):
+            super().__init__()
+            self.holder = Holder()
+            {owner}.act = act
+
+        def forward(self, x):
+            return {owner}.act(x).tanh()
+"""
+
+
+@pytest.mark.parametrize("owner", ["self", "self.holder"])
+@pytest.mark.parametrize(
+    ("traced", "region", "others"),
+    [
+        (
+            "partial(nn.functional.gelu, approximate='tanh')",
+            "_act_gelu_tanh",
+            ["partial(nn.functional.gelu)", "partial(nn.functional.gelu, approximate='none')", "nn.functional.gelu"],
+        ),
+        ("partial(torch.mul, torch.ones(8))", "_act_mul_tanh", ["partial(torch.add, torch.ones(8))", "torch.relu"]),
+        ("partial(scaled, by=3)", "_act_mul_tanh", ["partial(scaled, by=4)", "scaled"]),
+        ("scaled", "_act_mul_tanh", ["scaling(2)", "partial(scaled, by=3)"]),
+    ],
+)
+def test_a_held_function_is_traced_and_guarded(project, monkeypatch, owner, traced, region, others):
+    x = torch.randn(8, 8)
+    first_patch(project, structure_for(project, HELD.format(owner=owner), lambda n: eval(f"Act({traced})", n), x))
+    names = patched_names(project, monkeypatch, "_kernel_act_fast", region)["Act"].forward.__globals__
+
+    assert eval(f"Act({traced})", names)(x) == "fused"
+    assert not any(isinstance(eval(f"Act({other})", names)(x), str) for other in others)
+
+
+@pytest.mark.parametrize("owner", ["self", "self.holder"])
+@pytest.mark.parametrize("act", ["scaling(2)", "lambda x: x.relu()", "partial(scaling(2))"])
+def test_a_held_function_that_shares_its_name_with_others_is_declined(project, owner, act):
+    with pytest.raises(ProposerError, match="could not tell from another"):
+        structure_for(project, HELD.format(owner=owner), lambda names: eval(f"Act({act})", names), torch.randn(8, 8))
+
+
+LOGGED = """
+    class Holder:
+        pass
+
+    LOG = {start}
+
+    class Logged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.holder, self.log = Holder(), {start}
+            self.holder.log = {start}
+
+        def forward(self, x):
+            {change}
+            return (x * 2).relu()
+"""
+
+
+@pytest.mark.parametrize("log", ["self.log", "self.holder.log", "LOG"])
+@pytest.mark.parametrize(
+    ("start", "change"), [("[]", "{}.append(1)"), ("([0],)", "{}[0][0] += 1"), ("{'calls': 0}", "{}['calls'] += 1")]
+)
+def test_a_change_to_a_list_or_a_table_is_not_traced_away(project, log, start, change):
+    source = LOGGED.format(start=start, change=change.format(log))
+
+    with pytest.raises(ProposerError, match=f"it changes (the global variable )?{log}"):
+        structure_for(project, source, lambda names: names["Logged"](), torch.randn(8, 8))
+
+
+def test_a_layer_under_two_names_has_its_held_function_guarded_under_both(project, monkeypatch):
+    source = HELD.format(owner="self") + "\n    class Both(nn.Sequential):\n        def forward(self, x):\n"
+    source += "            return self[1](self[0](x))\n"
+    x = torch.randn(8, 8)
+    first_patch(project, structure_for(project, source, lambda n: n["Both"](*[n["Act"](torch.relu)] * 2), x))
+    names = patched_names(project, monkeypatch, "_kernel_both_fast", "_both_relu_tanh")
+
+    results = [names["Both"](names["Act"](torch.relu), names["Act"](act))(x) for act in (torch.relu, torch.sin)]
+
+    assert [isinstance(result, str) for result in results] == [True, False]
+
+
 TABLES = """
     class Tables:
         def __init__(self):

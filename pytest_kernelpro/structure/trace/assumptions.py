@@ -3,6 +3,7 @@
 Another instance of the same class may have another stride, so the patch checks all of it on every call.
 """
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -18,9 +19,10 @@ from pytest_kernelpro.capture.call import TensorOutline
 from pytest_kernelpro.structure.graph import CALLED, CHILDREN, CLASS, OPAQUE, Defined, Untraceable
 from pytest_kernelpro.structure.graph import is_literal as is_literal
 from pytest_kernelpro.structure.python_text import equality, expression_for
+from pytest_kernelpro.structure.trace.containers import Containers
 from pytest_kernelpro.structure.trace.global_names import GlobalNames, found_at, origin
 from pytest_kernelpro.structure.trace.type_checks import TypeChecks
-from pytest_kernelpro.structure.trace.watched import FreeKey, Watched
+from pytest_kernelpro.structure.trace.watched import FreeKey, Watched, stand_in
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # Their methods only find a module's children and tensors.
@@ -77,6 +79,7 @@ class Assumptions:
         self.keys: set[int] = set()
         self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
         self.global_names, self._type_checks = GlobalNames(function), TypeChecks()
+        self._containers = Containers()
         self._paths: dict[int, tuple[str, str]] = {}
         self._twins: dict[int, list[tuple[str, str]]] = {}
         self.conditions: list[str] = []
@@ -94,6 +97,10 @@ class Assumptions:
 
     def watched(self, name: str, value: Any) -> Watched:
         return Watched(name, value, self)
+
+    def held_setting(self, name: str, value: Any) -> Any:
+        """A copy, so that no symbol is left in the object's own."""
+        return self._containers.noted(name, copy.deepcopy(value))
 
     def held_tensor(self, name: str, tensor: torch.Tensor) -> Any:
         self.held[name] = self._tracer.evaluate(lambda: summary(tensor))
@@ -164,10 +171,12 @@ class Assumptions:
             return self._whole_number(module, name, value)
         elif is_literal(value):
             self._read_of(module)[name] = value
-        elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
-            self._read_of(module)[name] = Defined(origin(value, self._globals))
+            return self.held_setting(self._expression(module, name), value)
         else:
-            return self.watched(self._expression(module, name), value)
+            expression = self._expression(module, name)
+            for twin in self._twins.get(id(module), ()):
+                self.require_that(f"{expression_for(*twin, name)} is {expression}")
+            return stand_in(expression, value, self)
         return value
 
     def _whole_number(self, module: nn.Module, name: str, value: int) -> Any:
@@ -240,6 +249,7 @@ class Assumptions:
             stack.callback(sys.setprofile, sys.getprofile())
             sys.setprofile(self._on_frame)
             yield
+        self._containers.check()
         self.global_names.check_tables()
         if self.global_names.problem:
             raise Untraceable(self.global_names.problem)

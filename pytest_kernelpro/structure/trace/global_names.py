@@ -16,6 +16,7 @@ import torch
 
 from pytest_kernelpro.structure.graph import Defined, is_literal
 from pytest_kernelpro.structure.python_text import literal
+from pytest_kernelpro.structure.trace.containers import Containers
 from pytest_kernelpro.structure.trace.type_checks import is_instance
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), "<")
@@ -69,13 +70,10 @@ class GlobalNames:
         # The code of the methods that are checked on their layers.
         self.methods: set[CodeType] = set()
         self.problem = ""
-        # Each table that was read, with what it held.
-        self._tables: dict[str, tuple[Mapping[Any, Any], dict[Any, Any]]] = {}
+        self._containers = Containers()
 
     def check_tables(self) -> None:
-        for path, (table, before) in self._tables.items():
-            if dict(table) != before:
-                self.problem = f"it changes the global variable {path}"
+        self._containers.check()
 
     def entered(self, frame: FrameType) -> None:
         code, names = frame.f_code, frame.f_globals
@@ -96,11 +94,11 @@ class GlobalNames:
                 return
             path, value = f"{path}.{attributes[0]}", getattr(value, attributes.pop(0))
         if is_literal(value) or callable(value):
-            self._expect(names, path, value)
+            self._expect(names, path, self._containers.noted(f"the global variable {path}", value))
         elif isinstance(value, logging.Logger):  # it decides nothing
             return
         elif _is_a_registry(value):
-            self._tables.setdefault(path, (value, dict(value)))
+            self._containers.noted(f"the global variable {path}", value)
             self._expect(names, f"{path}.__len__()", len(value))
             for key in value:
                 self._expect(names, f"{path}[{literal(key)}]", value[key])

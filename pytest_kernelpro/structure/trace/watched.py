@@ -1,5 +1,6 @@
 """A plain object, such as a configuration or a cache of tensors. Whatever is read of it becomes a condition."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from types import MethodType
@@ -18,6 +19,8 @@ class Reader(Protocol):
     keys: set[int]
 
     def require_that(self, condition: str) -> None: ...
+
+    def held_setting(self, name: str, value: Any) -> Any: ...
 
     def held_tensor(self, name: str, tensor: torch.Tensor) -> Any: ...
 
@@ -46,16 +49,29 @@ def _is_setting(value: Any) -> bool:
     return is_literal(value)
 
 
-def _stand_in(name: str, value: Any, reader: Reader) -> Any:
+def stand_in(name: str, value: Any, reader: Reader) -> Any:
     if _is_setting(value):
         reader.require_that(equality(name, value))
-        return value
+        return reader.held_setting(name, value)
     if isinstance(value, torch.Tensor):
         return reader.held_tensor(name, value)
-    if inspect.isclass(value) or inspect.isfunction(value):
+    if type(value) is functools.partial:
+        return _partial(name, value, reader)
+    is_an_operator = inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
+    if inspect.isclass(value) or inspect.isfunction(value) or (is_an_operator and not inspect.ismethod(value)):
+        if "<" in value.__qualname__:  # a lambda, or one of the many that a function can make
+            raise Untraceable(f"it uses {name}, which a guard could not tell from another {value.__qualname__}")
         reader.held_code(name, value)
         return value
     return Watched(name, value, reader)
+
+
+def _partial(name: str, value: functools.partial[Any], reader: Reader) -> Any:
+    reader.held_code(f"type({name})", functools.partial)
+    reader.require_that(f"list({name}.keywords) == {literal(list(value.keywords))}")
+    keywords = Watched(f"{name}.keywords", value.keywords, reader)
+    function, args = (stand_in(f"{name}.{part}", getattr(value, part), reader) for part in ("func", "args"))
+    return functools.partial(function, *args, **{key: keywords[key] for key in value.keywords})
 
 
 def _parts(watched: "Watched") -> tuple[str, Any, Reader]:
@@ -93,7 +109,7 @@ class Watched:
         if not hasattr(value, attribute):
             reader.require_that(f"not hasattr({name}, {literal(attribute)})")
             raise AttributeError(attribute)
-        return _stand_in(f"{name}.{attribute}", getattr(value, attribute), reader)
+        return stand_in(f"{name}.{attribute}", getattr(value, attribute), reader)
 
     def __len__(self) -> int:
         name, value, reader = _parts(self)
@@ -120,7 +136,7 @@ class Watched:
         except LookupError:
             raise Untraceable(f"it looks for {name}[{text}], which is not there") from None
         reader.keys |= {key} if type(key) is int else set()
-        return _stand_in(f"{name}[{text}]", item, reader)
+        return stand_in(f"{name}[{text}]", item, reader)
 
     def __iter__(self) -> Iterator[Any]:
         name, value, _ = _parts(self)
