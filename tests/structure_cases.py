@@ -175,7 +175,7 @@ CASES = {
     "trained-summaries": (lambda: layers.summaries, needing(2, normal((0, 30), (0, 1)))),
     "trained-rotary": (lambda: layers.rotary, needing(2, heads_first)),
     "trained-norm-and-rotary": (lambda: layers.normed_rotary, needing(2, heads_last)),
-    "trained-transposed-norm-and-rotary": (lambda: layers.rotary_of_normed_heads, needing(2, heads_last)),
+    "trained-norm-of-moved-heads-and-rotary": (lambda: layers.rotary_of_normed_heads, needing(2, heads_last)),
     "trained-projections": (lambda: layers.projections, needing(5, normal((2, 0, 8), (12, 8), (6, 8), (6, 8), (6,)))),
     "trained-cross-entropy": (lambda: layers.cross_entropy, needing(1, labelled)),
     "trained-linear-and-loss": (lambda: layers.language_model_loss, needing(3, tokens)),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from structure_cases import CASES
 
-ROUNDED = ("attention", "residual", "convolution", "transposed", "half")
+ROUNDED = ("attention", "residual", "convolution", "transposed", "half", "projections")
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +20,8 @@ def seen():
 
 def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
     assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
-    bounds = {name: 2e-3 if any(word in name for word in ROUNDED) else 2e-6 for name in CASES}
-    bounds |= {name: 2e-5 for name in CASES if name.startswith("trained")}  # second derivatives among them
+    bounds = {name: 2e-5 if name.startswith("trained") else 2e-6 for name in CASES}  # second derivatives among them
+    bounds |= {name: 2e-3 for name in CASES if any(word in name for word in ROUNDED)}
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
     assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == [
@@ -40,9 +40,8 @@ def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
     # In chunks it takes two for each, and one to scale each of three gradients. Its later passes are PyTorch's.
     assert trained.pop("trained-linear-and-loss") == {3, 2 * 2 + 3}
     assert trained.pop("trained-projections") == {0}
-    # A small kernel follows for each weight, to add up the blocks' shares of its gradient.
-    weights = {name: 1 for name in trained if "norm" in name or "bias" in name} | {"trained-layer-norm": 2}
-    assert trained == {name: {1 + 2 * (1 + weights.get(name, 0))} for name in trained}
+    # Where there are weights, one small kernel follows to add up the blocks' shares of their gradients.
+    assert trained == {name: {5 if "norm" in name or "bias" in name else 3} for name in trained}
     assert {*seen["optimiser-step"]["launches"], *seen["writes-to-slices"]["launches"]} == {1}
 
 

@@ -231,7 +231,8 @@ class Judge:
         for one in (run, again):
             if effect := side_effect(one, answer.original, answer.may_change):
                 return effect
-        if answer.repeats_exactly and not same_results(run, again):
+        varies = answer.repeats_exactly and not same_results(run, again)
+        if varies and (problem or not self.oracle.varies_after_all(answer)):
             third = candidate.run(answer.inputs, dataclasses.replace(answer.request, poison=POISONS[1]))
             if same_results(again, third) and problem:
                 return f"it returns or reads memory that was never written: {problem}"

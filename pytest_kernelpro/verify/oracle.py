@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from pytest_kernelpro import device_lock
 from pytest_kernelpro.capture.call import Inputs, tensors_in
 from pytest_kernelpro.capture.tensors import same_bits
 from pytest_kernelpro.errors import KernelProError, WorkerError
@@ -24,6 +26,8 @@ Source = Literal["reference", "kernel"]
 _FEW_VALUES, _EXTRA_DRAWS = 256, 5
 # Code whose results in two types lie further apart than this computes something else in one of them.
 _MOST_ROUNDINGS = 4
+# Of the original, before a candidate alone is held to vary.
+_MOST_REPEATS, _MOST_SECONDS_OF_REPEATS = 200, 30.0
 
 
 class Unusable(KernelProError):
@@ -75,6 +79,7 @@ class Oracle:
         self._why_not_fp64 = "it is not PyTorch code and has no reference"
         self.changed_by_original: frozenset[str] = frozenset()
         self._random: bool | None = None
+        self._seldom_varies = False
         self._cancelled: set[str] | None = None
         # For results that cancel on the test's own values only, their size on others.
         self._usual_sizes: dict[str, Error] | None = None
@@ -115,6 +120,16 @@ class Oracle:
             return False
         trimmed = {name: t.narrow(dim, 0, new) if name in cut else t for name, t in whole.changed.items()}
         return same_results(dataclasses.replace(whole, changed=trimmed), part)
+
+    def varies_after_all(self, answer: Answer) -> bool:
+        """Atomics may nearly always meet in the same order, so two runs that are alike prove little."""
+        if not self._seldom_varies:
+            deadline = device_lock.clock() + _MOST_SECONDS_OF_REPEATS
+            first = self.original.run(answer.inputs, answer.request)
+            repeats = itertools.takewhile(lambda _: device_lock.clock() < deadline, range(_MOST_REPEATS))
+            runs = (self.original.run(answer.inputs, answer.request) for _ in repeats)
+            self._seldom_varies = not all(same_results(first, run) for run in runs)
+        return self._seldom_varies
 
     def by_fp32(self, answer: Answer) -> dict[str, Expected]:
         """For compiled code with 16-bit results, calibrated on the same code in fp32. Empty if that is no truth.

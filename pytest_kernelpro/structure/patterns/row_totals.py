@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch.fx import Node
 
 from pytest_kernelpro.structure.codegen.body import Body
@@ -91,10 +92,13 @@ class RowsWithTotals(Rows):
         for node, total in totals.items():
             body.write(f"{total} += tl.where(is_row, {body.value(node.all_input_nodes[0], self.whole)}, 0.0)")
         parts, (sizes, _) = self.launch(body), self.sizes_from_operands(body)
-        for at, node in enumerate(totals):
-            shape = as_tuple([sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]])
-            result = self._casts.get(node, node)
-            parts["result_of"][result] = variable = names.fresh("summed")
-            parts["afterwards"] += [f"{variable} = _column_sums(partials[:, {at}], {shape}, {example(result).dtype})"]
+        types = [example(self._casts.get(node, node)).dtype for node in totals]
+        summed_in = types[0] if len(set(types)) == 1 else torch.float32
+        for at, (node, dtype) in enumerate(zip(totals, types, strict=True)):
+            shape = [sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]]
+            steps = [f".view({as_tuple(shape)})" * (len(shape) > 1), f".to({dtype})" * (dtype != summed_in)]
+            parts["result_of"][self._casts.get(node, node)] = f"partials[{at}]{''.join(steps)}"
         parts |= {"results": ", ".join(parts["result_of"][node] for node in self.results), "weights": weights}
-        return render("row_totals", **common, **parts, **config, totals=list(totals.values()), widest=_WIDEST)
+        return render(
+            "row_totals", **common, **parts, **config, totals=[*totals.values()], dtype=summed_in, widest=_WIDEST
+        )
