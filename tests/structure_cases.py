@@ -169,6 +169,7 @@ CASES = {
     "trained-rms-norm": (lambda: layers.rms_norm, needing(2, normal((20, 0, 100), (100,)))),
     "trained-rms-norm-of-long-rows": (lambda: layers.rms_norm, needing(2, normal((0, 8200), (8200,)))),
     "trained-layer-norm": (lambda: layers.add_then_norm, needing(4, normal((0, 50), (0, 50), (50,), (50,)))),
+    "trained-two-norms": (lambda: layers.norms_around_a_residual, needing(4, normal((0, 50), (0, 50), (50,), (50,)))),
     "trained-swiglu": (lambda: layers.swiglu, needing(2, normal((0, 70), (0, 70)))),
     "trained-activations": (lambda: layers.activations, needing(2, normal((0, 4, 9), (4, 1)))),
     "trained-bias": (lambda: layers.biased_gelu, needing(2, normal((2, 0, 30), (30,)))),

@@ -106,3 +106,12 @@ def test_frozen_projections_do_not_keep_their_input(project, monkeypatch):
         patched(*given)
 
     assert kept == [(4, 8), (5, 8)]
+
+
+def test_a_norm_with_a_residual_keeps_its_own_input_alone(project):
+    source = "def f(x, weight, residual):\n    return residual + nn.functional.rms_norm(x, (8,), weight, 1e-6)\n"
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((6, 8), (8,), (6, 8))]
+
+    patched = first_patch(project, structure_for(project, source, lambda names: names["f"], *inputs, trains=True))
+
+    assert "ctx.save_for_backward(x, weight)" in patched

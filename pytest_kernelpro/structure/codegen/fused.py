@@ -10,7 +10,7 @@ from torch.fx import Node
 from pytest_kernelpro.structure.codegen import pointwise
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.codegen.region import MayJoin, Region
-from pytest_kernelpro.structure.graph import example, is_tensor, shape_of
+from pytest_kernelpro.structure.graph import example, is_tensor, operator_of, shape_of
 
 # For each dimension of a tensor, the dimension of the space that it lies along.
 Frame = tuple[int, ...]
@@ -98,7 +98,7 @@ class Fused(Region):
         unread = set(node.all_input_nodes) - {source for source, _ in operands}
         return (
             self.fits(node, frame)
-            and not unread & self.members
+            and (not unread & self.members or operator_of(node) == "type_as")  # a member's type is known
             and all(self.fits(source, own) and self.frames.get(source, own) == own for source, own in operands)
         )
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pytest_kernelpro.structure.codegen import pointwise
-from pytest_kernelpro.structure.codegen.fused import Frame, Fused
+from pytest_kernelpro.structure.codegen.fused import Frame, Fused, size_in_bytes
 from pytest_kernelpro.structure.codegen.reductions import reduction_of
 from pytest_kernelpro.structure.graph import (
     Untraceable,
@@ -135,10 +135,10 @@ class ChainRule:
         return x + of(bias) if bias else x
 
     def _width(self) -> Any:
-        """Read from the inputs' sizes, since the backward pass holds for any."""
+        """Read from the inputs' sizes, since the backward pass holds for any. The smallest is cheapest to keep."""
         sizes = {
             dim: self._given[node].size(frame.index(dim))
-            for node, frame in self._region.loaded()
+            for node, frame in sorted(self._region.loaded(), key=lambda pair: -size_in_bytes(pair[0]))
             if is_tensor(node)
             for dim in self._region.spanned(node, frame)
         }

@@ -46,6 +46,17 @@ class RowsWithTotals(Rows):
         """A total is complete only once all blocks have ended."""
         return None if set(self._totals) & set(node.all_input_nodes) else super()._frame_after(node)
 
+    def grow_backward(self, may_join: MayJoin) -> bool:
+        """A statistic of other rows too, as where one norm follows another."""
+        if super().grow_backward(may_join):
+            return True
+        for source, frame in list(self.wanted()) if self.may_hold_rows() else ():
+            found = reduction_of(source) if source not in self.members and frame == self.whole else None
+            is_alike = found and found.dims == self.reduced and self._is_whole(found.source)
+            if is_alike and self._take(source, frame, may_join):
+                return True
+        return False
+
     def grow(self, may_join: MayJoin) -> None:
         super().grow(may_join)
         for node in list(self.nodes[0].graph.nodes):

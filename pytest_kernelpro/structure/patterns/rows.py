@@ -119,8 +119,11 @@ class Rows(Fused):
         is_stored = _is_a_store(node) and self._is_one_pass
         return super().is_fusible(node) or is_joined or is_stored or self._turns_whole_rows(node)
 
+    def _is_whole(self, node: Node) -> bool:
+        return shape_of(node) == tuple(self.sizes[: self._rank])
+
     def _turns_whole_rows(self, node: Node) -> bool:
-        is_whole = node.target is HALF_TURNED and shape_of(node) == tuple(self.sizes[: self._rank])
+        is_whole = node.target is HALF_TURNED and self._is_whole(node)
         return is_whole and self.reduced == (self._rank - 1,) and self.may_hold_rows()
 
     @property
