@@ -75,7 +75,7 @@ def test_containers_settings_and_tables_are_traced_and_guarded(project, monkeypa
 
 
 HELD = """
-    from functools import partial
+    from functools import partial, wraps
 
     class Holder:
         pass
@@ -121,7 +121,9 @@ def test_a_held_function_is_traced_and_guarded(project, monkeypatch, owner, trac
 
 
 @pytest.mark.parametrize("owner", ["self", "self.holder"])
-@pytest.mark.parametrize("act", ["scaling(2)", "lambda x: x.relu()", "partial(scaling(2))"])
+@pytest.mark.parametrize(
+    "act", ["scaling(2)", "lambda x: x.relu()", "partial(scaling(2))", "wraps(scaled)(scaling(3))"]
+)
 def test_a_held_function_that_shares_its_name_with_others_is_declined(project, owner, act):
     with pytest.raises(ProposerError, match="could not tell from another"):
         structure_for(project, HELD.format(owner=owner), lambda names: eval(f"Act({act})", names), torch.randn(8, 8))
