@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from structure_cases import CASES
+from structure_cases import CASES, DEVICE
 
-ROUNDED = ("attention", "residual", "convolution", "transposed", "half", "projections")
+ROUNDED = ("attention", "residual", "convolution", "transposed", "half")
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,8 @@ def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinit
     assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
     bounds = {name: 2e-5 if name.startswith("trained") else 2e-6 for name in CASES}  # second derivatives among them
     bounds |= {name: 2e-3 for name in CASES if any(word in name for word in ROUNDED)}
+    if DEVICE == "cuda":  # cuBLAS takes their products in TF32
+        bounds |= dict.fromkeys(("trained-projections", "trained-linear-and-loss"), 5e-3)
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
     assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == [
@@ -38,7 +40,8 @@ def test_a_backward_pass_and_a_step_in_place_each_take_one_kernel(seen):
     # One launch forward. Of three backward passes, the one that is differentiated again is PyTorch's.
     trained = {name: set(case["launches"]) for name, case in seen.items() if name.startswith("trained")}
     # In chunks it takes two for each, and one to scale each of three gradients. Its later passes are PyTorch's.
-    assert trained.pop("trained-linear-and-loss") == {3, 2 * 2 + 3}
+    chunks = (2, 3) if DEVICE == "cuda" else (2,)
+    assert trained.pop("trained-linear-and-loss") == {3, *(2 * count + 3 for count in chunks)}
     assert trained.pop("trained-projections") == {0}
     # Where there are weights, one small kernel follows to add up the blocks' shares of their gradients.
     assert trained == {name: {5 if "norm" in name or "bias" in name else 3} for name in trained}
