@@ -30,8 +30,6 @@ class RowsWithTotals(Rows):
 
     def __init__(self, anchor: Node) -> None:
         self._totals: list[Node] = []
-        # By total, the cast that is its only use.
-        self._casts: dict[Node, Node] = {}
         super().__init__(anchor)
 
     @classmethod
@@ -40,7 +38,10 @@ class RowsWithTotals(Rows):
 
     @property
     def stored(self) -> list[Node]:
-        return [node for node in self.outputs if node not in (*self._totals, *self._casts.values())]
+        return [node for node in self.outputs if node not in map(self._with_its_cast, self._totals)]
+
+    def _with_its_cast(self, total: Node) -> Node:
+        return next((user for user in total.users if user in self.members), total)
 
     def _frame_after(self, node: Node) -> Frame | None:
         """A total is complete only once all blocks have ended."""
@@ -76,7 +77,6 @@ class RowsWithTotals(Rows):
             cast, *others = node.users
             if not others and operator_of(cast) == "to" and self.is_fusible(cast) and may_join({*self.members, cast}):
                 self.join(cast, self.frames[node])
-                self._casts[node] = cast
         else:
             self._totals.pop()
             self.reduced = reduced
@@ -103,12 +103,12 @@ class RowsWithTotals(Rows):
         for node, total in totals.items():
             body.write(f"{total} += tl.where(is_row, {body.value(node.all_input_nodes[0], self.whole)}, 0.0)")
         parts, (sizes, _) = self.launch(body), self.sizes_from_operands(body)
-        types = [example(self._casts.get(node, node)).dtype for node in totals]
+        types = [example(self._with_its_cast(node)).dtype for node in totals]
         summed_in = types[0] if len(set(types)) == 1 else torch.float32
         for at, (node, dtype) in enumerate(zip(totals, types, strict=True)):
             shape = [sizes[dim] if dim in self.reduced else "1" for dim in self.frames[node]]
             steps = [f".view({as_tuple(shape)})" * (len(shape) > 1), f".to({dtype})" * (dtype != summed_in)]
-            parts["result_of"][self._casts.get(node, node)] = f"partials[{at}]{''.join(steps)}"
+            parts["result_of"][self._with_its_cast(node)] = f"partials[{at}]{''.join(steps)}"
         parts |= {"results": ", ".join(parts["result_of"][node] for node in self.results), "weights": weights}
         return render(
             "row_totals", **common, **parts, **config, totals=[*totals.values()], dtype=summed_in, widest=_WIDEST

@@ -228,10 +228,9 @@ class Rows(Fused):
 
     def configs(self) -> list[Config]:
         reductions = filter(None, map(reduction_of, self.members))
-        holds_rows = any(map(is_write, self.members)) or any(each.needs_whole_rows for each in reductions)
-        if holds_rows or self._has_turns:
-            return [config for config in self._configs() if config["form"] in ("tiles", "resident")]
-        return self._configs()
+        needs_whole_rows = self._has_turns or any(each.needs_whole_rows for each in reductions)
+        holds_rows = needs_whole_rows or any(map(is_write, self.members))
+        return [config for config in self._configs() if not holds_rows or config["form"] in ("tiles", "resident")]
 
     def _configs(self) -> list[Config]:
         width = self._width

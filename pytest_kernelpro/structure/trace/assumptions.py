@@ -78,8 +78,8 @@ class Assumptions:
         self._whole_numbers: dict[str, int] = {}
         self.keys: set[int] = set()
         self._tracer, self._globals, self._pins_floats = tracer, function.__globals__, pins_floats
-        self.global_names, self._type_checks = GlobalNames(function), TypeChecks()
         self._containers = Containers()
+        self.global_names, self._type_checks = GlobalNames(function, self._containers), TypeChecks()
         self._paths: dict[int, tuple[str, str]] = {}
         self._twins: dict[int, list[tuple[str, str]]] = {}
         self.conditions: list[str] = []
@@ -250,6 +250,5 @@ class Assumptions:
             sys.setprofile(self._on_frame)
             yield
         self._containers.check()
-        self.global_names.check_tables()
         if self.global_names.problem:
             raise Untraceable(self.global_names.problem)

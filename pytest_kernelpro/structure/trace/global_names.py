@@ -63,17 +63,14 @@ def _chains(code: CodeType) -> Iterator[list[str]]:
 
 
 class GlobalNames:
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, containers: Containers) -> None:
         self._own, self._code = function.__globals__, function.__code__
         # By module, which is "" for the function's own, and by dotted path.
         self.expected: dict[tuple[str, str], Any] = {}
         # The code of the methods that are checked on their layers.
         self.methods: set[CodeType] = set()
         self.problem = ""
-        self._containers = Containers()
-
-    def check_tables(self) -> None:
-        self._containers.check()
+        self._containers = containers
 
     def entered(self, frame: FrameType) -> None:
         code, names = frame.f_code, frame.f_globals
