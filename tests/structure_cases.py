@@ -340,13 +340,15 @@ if __name__ == "__main__":
     product._LEAST_TILES = 1
     FOLDER = tempfile.TemporaryDirectory()
     torch.manual_seed(0)
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
     results = {}
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's NumPy, on infinities
     with FOLDER, torch.device(DEVICE):
         for name in sys.argv[1:] or CASES:
+            trains = name.startswith("trained")
+            # Attention's kernel needs TF32. In training the products are cuBLAS's, whose rounding would hide ours.
+            torch.backends.cuda.matmul.fp32_precision = "ieee" if trains else "tf32"
             try:
-                with torch.set_grad_enabled(name.startswith("trained")):
+                with torch.set_grad_enabled(trains):
                     results[name] = run(*CASES[name])
             except Exception:
                 results[name] = {"raised": traceback.format_exc()}

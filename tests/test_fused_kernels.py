@@ -20,10 +20,8 @@ def seen():
 
 def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
     assert {name: case["raised"] for name, case in seen.items() if "raised" in case} == {}
-    bounds = {name: 2e-5 if name.startswith("trained") else 2e-6 for name in CASES}  # second derivatives among them
-    bounds |= {name: 2e-3 for name in CASES if any(word in name for word in ROUNDED)}
-    if DEVICE == "cuda":  # cuBLAS takes their products in TF32
-        bounds |= dict.fromkeys(("trained-projections", "trained-linear-and-loss"), 5e-3)
+    bounds = {name: 2e-3 if any(word in name for word in ROUNDED) else 2e-6 for name in CASES}
+    bounds |= {name: 2e-5 for name in CASES if name.startswith("trained")}  # second derivatives among them
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
     assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
     assert [name for name in CASES if not all(seen[name]["launches"])] == [
