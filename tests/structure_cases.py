@@ -122,6 +122,30 @@ CASES = {
     "mean-of-a-linear-layer": (lambda: layers.MeanOfOutputs(24, 40), normal((0, 24))),
     "residual-block": (lambda: layers.Residual(8).eval(), normal((0, 8, 7, 6))),
     "residual-block-in-training": (lambda: layers.Residual(8), lambda n: [torch.randn(2, 8, 14 + n, 16) + 3]),
+    "convolution-before-a-batch-norm": (
+        lambda: Chain(nn.Conv2d(2, 12, 3), nn.BatchNorm2d(12), nn.ReLU()),
+        lambda n: [torch.randn(2, 2, 16 + n, 18) + 3],
+    ),
+    "convolution-before-a-group-norm": (
+        lambda: Chain(nn.Conv1d(8, 24, 3, groups=2), nn.Sigmoid(), nn.GroupNorm(3, 24), nn.ReLU()),
+        lambda n: [torch.randn(2, 8, 255 + n)],
+    ),
+    "half-convolution-before-a-norm-of-equal-values": (
+        lambda: Chain(nn.Conv1d(4, 8, 1), nn.Sigmoid(), nn.InstanceNorm1d(8), nn.Sigmoid()).half(),
+        halved(lambda n: [torch.randn(2, 4, 1).repeat(1, 1, 260 + n)]),
+    ),
+    "transposed-before-a-norm": (
+        lambda: Chain(nn.ConvTranspose1d(3, 64, 3), nn.GroupNorm(4, 64), nn.ReLU()),
+        lambda n: [torch.randn(1, 3, 260 + n)],
+    ),
+    "convolution-before-an-instance-norm": (
+        lambda: Chain(nn.ConstantPad3d(1, 0.0), nn.Conv3d(2, 8, 2, bias=False), nn.InstanceNorm3d(8), nn.Softmax(1)),
+        normal((2, 2, 0, 7, 8)),
+    ),
+    "convolution-of-an-image": (  # on a GPU, at a size where ptxas once lost the padding
+        lambda: Chain(nn.Conv2d(3, 64, 3, padding=1, bias=False)),
+        normal((0, 3, 224, 224) if DEVICE == "cuda" else (1, 3, 0, 6)),
+    ),
     "grouped-convolution": (lambda: Chain(nn.Conv2d(6, 20, (3, 2), 2, (2, 1), (2, 1), 2)), normal((2, 6, 0, 9))),
     "convolution-and-softmax": (lambda: Chain(nn.Conv1d(3, 10, 2, bias=False), nn.Softmax(1)), normal((2, 3, 0))),
     "transposed": (lambda: Chain(nn.ConvTranspose2d(4, 16, (4, 3), (2, 3), 1, 1, 2), nn.SiLU()), normal((1, 4, 0, 4))),
@@ -339,11 +363,11 @@ if __name__ == "__main__":
         os.environ["TRITON_INTERPRET"] = "1"
     product._LEAST_TILES = 1
     FOLDER = tempfile.TemporaryDirectory()
-    torch.manual_seed(0)
     results = {}
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's NumPy, on infinities
     with FOLDER, torch.device(DEVICE):
         for name in sys.argv[1:] or CASES:
+            torch.manual_seed(0)
             trains = name.startswith("trained")
             # Attention's kernel needs TF32. In training the products are cuBLAS's, whose rounding would hide ours.
             torch.backends.cuda.matmul.fp32_precision = "ieee" if trains else "tf32"

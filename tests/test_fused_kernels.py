@@ -1,8 +1,11 @@
 """The fused kernels give PyTorch's results."""
 
 import json
+import os
 import subprocess
 import sys
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,8 +17,15 @@ ROUNDED = ("attention", "residual", "convolution", "transposed", "half")
 @pytest.fixture(scope="module")
 def seen():
     program = Path(__file__).with_name("structure_cases.py")
-    done = subprocess.run([sys.executable, program], capture_output=True, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+
+    def run(names):
+        done = subprocess.run([sys.executable, program, *names], capture_output=True, text=True, check=True)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    # On a GPU every setting of every kernel is compiled, which takes one core many minutes.
+    count = min(os.cpu_count(), 12) if DEVICE == "cuda" else 1
+    with ThreadPoolExecutor(count) as pool:
+        return dict(ChainMap(*pool.map(run, (list(CASES)[start::count] for start in range(count)))))
 
 
 def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinities(seen):
@@ -29,7 +39,10 @@ def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinit
         "trained-projections",
     ]
     several = {name for name in CASES if len(seen[name]["regions"]) != 1}
-    assert several == {"residual-block-in-training", "writes-that-overlap-reads"}
+    normed = {name for name in CASES if "-before-a" in name}
+    assert several == {"residual-block-in-training", "writes-that-overlap-reads", *normed}
+    # Two packings, the convolution, the joining of its tiles' moments and the norm's own step: no pass for statistics.
+    assert {name: set(seen[name]["launches"]) for name in normed} == {name: {5} for name in normed}
     rotations = {name for name in CASES if seen[name]["regions"] == [["rotation"]]}
     assert rotations == {"rotary", "rotary-of-one-tensor", "trained-rotary"}
 

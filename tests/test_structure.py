@@ -1,6 +1,7 @@
 """What the `structure` proposer matches, tunes and writes."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -168,3 +169,66 @@ def test_a_result_that_is_a_view(project):
     assert "_kernel[" in first_patch(
         project, structure_for(project, source, lambda names: names["pooled"], torch.randn(2, 4, 8, 8))
     )
+
+
+NORMED = """
+    class Block(nn.Module):
+        def __init__(self, convolve):
+            super().__init__()
+            self.convolve, self.norm = convolve, nn.BatchNorm2d(16)
+
+        def forward(self, x):
+            y = self.convolve(x)
+            return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("convolve", "result", "takes_moments"),
+    [
+        (torch.nn.Conv2d(4, 16, 3, 2), "self.norm(y.tanh()) + y", True),
+        (torch.nn.ConvTranspose2d(4, 16, 3), "self.norm(y)", True),
+        (torch.nn.ConvTranspose2d(4, 16, 3, 2), "self.norm(y)", False),
+        (torch.nn.Conv2d(4, 16, 3), "self.norm(y.flip(1))", False),
+        (torch.nn.Conv2d(4, 16, 3), "(self.norm(y), y.relu())[1]", False),
+        (torch.nn.Conv2d(4, 16, 3), "torch.group_norm(y.sum(1, keepdim=True), 1)", False),
+    ],
+)
+def test_a_convolution_takes_the_moments_only_of_what_it_stores_in_runs(project, convolve, result, takes_moments):
+    x = torch.randn(2, 4, 40, 40)
+    structure = structure_for(project, NORMED.format(result), lambda names: names["Block"](convolve), x)
+
+    assert ("moments_ptr, centre" in first_patch(project, structure)) == takes_moments
+
+
+LAUNCH = """
+    import fused
+    import torch
+
+    def test_launch():
+        x, w = torch.empty(2, 4, 224, 224, device="cuda"), torch.empty({weight}, device="cuda")
+        fused.{call}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "weight"),
+    [
+        ("conv2d(x, w, padding=1)", (64, 4, 3, 3)),
+        ("conv_transpose2d(x, w, stride=2, padding=1)", (4, 16, 4, 4)),
+        ("conv2d(x, w, padding=1, groups=4)", (4, 1, 3, 3)),
+    ],
+)
+def test_no_indices_are_added_in_pairs_of_16_bits_which_ptxas_gets_wrong(project, tmp_path, body, weight):
+    inputs = torch.randn(2, 4, 224, 224), torch.randn(weight)
+    structure = structure_for(project, f"def f(x, w):\n    return torch.{body}\n", lambda names: names["f"], *inputs)
+    patch = first_patch(project, structure)
+    (call,) = re.findall(r"= (_f_conv\w+\(x, w\))", patch)
+    project.write("fused.py", patch).write("test_fused.py", LAUNCH.format(weight=weight, call=call))
+    project.env["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+
+    outcome = project.run("--kernelpro-all", "--kernelpro-target=sm_90", "--kernelpro-update")
+
+    assert outcome.status == 0, outcome.output
+    (compiled,) = (tmp_path / "cache").glob("*/_f_conv*.ptx")
+    assert not re.findall(".*16x2.*", compiled.read_text())

@@ -13,7 +13,14 @@ from pytest_kernelpro.structure.codegen.body import Body, FlatBody
 from pytest_kernelpro.structure.codegen.fused import Axis, Frame, Fused, power_of_two, size_in_bytes
 from pytest_kernelpro.structure.codegen.launcher import launch_parts
 from pytest_kernelpro.structure.codegen.region import Config, MayJoin, Region, render
-from pytest_kernelpro.structure.graph import example, is_constant, is_tensor, may_use_tensor_cores, shape_of
+from pytest_kernelpro.structure.graph import (
+    example,
+    is_constant,
+    is_tensor,
+    may_use_tensor_cores,
+    operator_of,
+    shape_of,
+)
 from pytest_kernelpro.structure.patterns.sliding import Sliding, padding_of, sliding_of
 from pytest_kernelpro.structure.python_text import Names, literal
 
@@ -24,6 +31,8 @@ _LEAST_CHANNELS = 8
 _MOST_WINDOW_TAPS = 512
 # Of pixels that one load reads, and the shortest sequence that is worth reading so.
 _RUN, _LEAST_FOR_RUNS = 8, 256
+# The helpers that give a norm's statistics, and take the moments of their input's tiles where those are known.
+_STATISTICS = ("_batch_terms", "_group_terms", "_instance_terms")
 _LETTERS = [
     f"{stem}{letter}"
     for letter in "zyx"
@@ -118,6 +127,9 @@ class Convolution(_SlidingKernel):
     """The input is packed with its channels last. The result is written as PyTorch lays it out, epilogue and all."""
 
     rivals_a_library = True
+    reserved = (*_SlidingKernel.reserved, "moments", "centre", "centred", "normed")
+    # The statistics of a norm that follows, for which each tile stores its moments.
+    _terms: Node | None = None
 
     @classmethod
     def around(cls, node: Node) -> Region | None:
@@ -127,6 +139,33 @@ class Convolution(_SlidingKernel):
 
     def may_reduce(self, dims: tuple[int, ...]) -> bool:
         return dims == (1,) and self.sliding.groups == 1 and self.sizes[1] * self._interleaved <= _MOST_REDUCED_CHANNELS
+
+    def grow(self, may_join: MayJoin) -> None:
+        super().grow(may_join)
+        if self.sliding.kind == "conv_transpose" and any(along.stride > 1 for along in self.sliding.directions):
+            return  # its tiles are no runs of neighbouring pixels
+        for terms in sorted(user for node in self.members for user in node.users if operator_of(user) in _STATISTICS):
+            normed, *others = terms.all_input_nodes
+            members = {*self.members, terms}
+            is_stored = self.covers(normed, self.frames.get(normed, ())) and not members.issuperset(normed.users)
+            if is_stored and members.isdisjoint(others) and may_join(members):
+                self.members, self._terms = members, terms
+                return
+
+    @property
+    def stored(self) -> list[Node]:
+        return [node for node in self.outputs if node is not self._terms]
+
+    def _statistics(self, body: Body, result_of: dict[Node, str]) -> dict[str, Any]:
+        if not self._terms:
+            return {"normed": None}
+        normed, *_ = self._terms.all_input_nodes
+        body.names.give(normed, body.tensors[normed, self.whole])
+        call = f"{operator_of(self._terms)}{literal(self._terms.args, body.names)[:-1]}, moments)"
+        results = (call if node is self._terms else result_of[node] for node in self.results)
+        # As it is stored, or a plane of equal values would differ from its own mean.
+        rounded = f"{body.value(normed, self.whole)}.to({body.names.of(normed)}_ptr.dtype.element_ty).to(tl.float32)"
+        return {"normed": rounded, "results": ", ".join(results)}
 
     @property
     def _interleaved(self) -> int:
@@ -151,6 +190,9 @@ class Convolution(_SlidingKernel):
         # A short product gains more from a second block on each multiprocessor than from long steps.
         if self.sliding.taps * shape_of(self.sliding.source)[1] <= 8 * deep * self.sliding.groups:
             tiles[:2] = tiles[1::-1]
+        # Unpipelined loads pass through L1, where the overlapping taps of a shallow input meet.
+        is_shallow = shape_of(self.sliding.source)[1] // self.sliding.groups <= deep // 4
+        tiles.insert(1, (256, deep // 2, 4, 1 if is_shallow else 3))
         return [
             {"pixels": pixels, "channels": channels, "depth": depth, "warps": warps, "stages": stages}
             for pixels, depth, warps, stages in tiles
@@ -167,10 +209,11 @@ class Convolution(_SlidingKernel):
         body = Body(self, axes, names, "CHANNELS", "is_channel", tile_axis=0)
         body.given(self.anchor, "total")
         body.compute_and_store()
+        parts = self._parts(names, body)
         return render(
             "convolution",
             **common,
-            **self._parts(names, body),
+            **(parts | self._statistics(body, parts["result_of"])),
             tile=config,
             body=body.take_lines(),
             x=names.of(self.sliding.source),
@@ -179,6 +222,8 @@ class Convolution(_SlidingKernel):
             is_float32=example(self.anchor).dtype == torch.float32,
             holds_all_channels=bool(self.reduced),
             interleaved=self._interleaved,
+            # One instruction takes 64 rows and up to 256 columns, and the wider it is, the less it reads again.
+            pixels_across=(config["channels"], config["pixels"], config["warps"], self._interleaved) == (64, 256, 4, 1),
         )
 
 
