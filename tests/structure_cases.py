@@ -274,8 +274,10 @@ def error_of(module, function, inputs):
     our_inputs, their_inputs = copies(inputs), copies(inputs, wide=True)
     got, wanted = fast(module, ours, our_inputs), theirs(*their_inputs)
     assert got is not None, "the guard did not take it"
-    got, wanted = ([], []) if wanted is None else (got, wanted)
-    for one, other in zip(leaves(got, "").values(), leaves(wanted, "").values(), strict=True):
+    # In its own type, since on a GPU a convolution in fp64 never keeps the channels last.
+    laid_out = copy.deepcopy(function)(*copies(inputs))
+    got, wanted, laid_out = ([], [], []) if wanted is None else (got, wanted, laid_out)
+    for one, other in zip(leaves(got, "").values(), leaves(laid_out, "").values(), strict=True):
         strides = [(a, b) for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True) if size > 1]
         assert all(a == b for a, b in strides), f"strides {one.stride()}, not {other.stride()}"
     got, wanted = (

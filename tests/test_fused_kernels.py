@@ -33,7 +33,7 @@ def test_kernels_give_pytorchs_results_on_other_sizes_and_layouts_and_on_infinit
     bounds = {name: 2e-3 if any(word in name for word in ROUNDED) else 2e-6 for name in CASES}
     bounds |= {name: 2e-5 for name in CASES if name.startswith("trained")}  # second derivatives among them
     assert {name: max(seen[name]["errors"]) for name in CASES if not max(seen[name]["errors"]) < bounds[name]} == {}
-    assert {name: case["faults"] for name, case in seen.items() if case["faults"]} == {}
+    assert not (faults := {name: case["faults"] for name, case in seen.items() if case["faults"]}), json.dumps(faults)
     assert [name for name in CASES if not all(seen[name]["launches"])] == [
         "mean-of-a-linear-layer",
         "trained-projections",
