@@ -129,6 +129,76 @@ def test_a_held_function_that_shares_its_name_with_others_is_declined(project, o
         structure_for(project, HELD.format(owner=owner), lambda names: eval(f"Act({act})", names), torch.randn(8, 8))
 
 
+GLOBAL = """
+    from functools import lru_cache, partial, wraps
+    from torch.nn.functional import max_pool1d
+
+    def scaled(x, by=2):
+        return x * by
+
+    def scaling(by):
+        return lambda x: x * by
+
+    def logged(function):
+        return wraps(function)(lambda x: function(x))
+
+    @logged
+    def decorated(x):
+        return x * 2
+
+    @lru_cache
+    def gain():
+        return 2
+
+    class Scale:
+        def by_two(self, x):
+            return x * 2
+
+        @classmethod
+        def by_three(cls, x):
+            return x * 3
+
+    ACT = {}
+
+    def f(x):
+        return {}.tanh()
+"""
+
+
+@pytest.mark.parametrize(
+    ("act", "use"),
+    [
+        ("scaling(2)", "ACT(x)"),
+        ("lambda x: x.relu()", "ACT(x)"),
+        ("wraps(scaled)(scaling(3))", "ACT(x)"),
+        ("partial(scaled, by=3)", "ACT(x)"),
+        ("Scale().by_two", "ACT(x)"),
+        ("{'relu': torch.relu, 'twice': lambda x: x * 2}", "ACT['twice'](x)"),
+    ],
+)
+def test_a_global_function_that_shares_its_name_with_others_is_declined(project, act, use):
+    with pytest.raises(ProposerError, match=r"global variable ACT.*could not tell from another"):
+        structure_for(project, GLOBAL.format(act, use), lambda names: names["f"], torch.randn(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("act", "use"),
+    [
+        ("scaled", "ACT(x)"),
+        ("decorated", "ACT(x)"),
+        ("torch.relu", "ACT(x)"),
+        ("gain", "(x * ACT())"),
+        ("Scale", "ACT.by_three(x)"),
+        ("max_pool1d", "ACT(x.view(2, 4, 8), 2)"),
+        ("{'relu': torch.relu, 'twice': lambda x: x * 2}", "ACT['relu'](x)"),
+    ],
+)
+def test_a_global_function_with_a_name_of_its_own_is_traced(project, act, use):
+    structure = structure_for(project, GLOBAL.format(act, use), lambda names: names["f"], torch.randn(8, 8))
+
+    assert "ACT" in first_patch(project, structure)
+
+
 LOGGED = """
     class Holder:
         pass

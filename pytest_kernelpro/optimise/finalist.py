@@ -290,9 +290,7 @@ class Finalist:
         times = races.until_settled(harness, arms | self._rivals.arms(self._to_beat))
         comparison = times.compare("original", "candidate")
         if comparison.verdict == "slower" if self._may_tie else comparison.speedup <= 1 + harness.settings.min_gain:
-            raise NotFaster(
-                f"it is right, but runs at {in_words(comparison)} of the original's speed", comparison.speedup
-            )
+            raise NotFaster(f"it runs at {in_words(comparison)} of the original's speed", comparison.speedup)
         check_lead(times, self._to_beat, harness.settings.min_gain, proven=False)
         return comparison.new_us
 

@@ -113,7 +113,7 @@ def check_lead(times: Times, names: Collection[str], min_gain: float, *, proven:
     if lacking := [name for name, each in leads.items() if (each.low if proven else each.speedup) < 1 + min_gain]:
         best, gain = min(lacking, key=lambda name: leads[name].speedup), times.compare("original", "candidate").speedup
         raise Outdone(
-            f"it is right and runs at {gain:.2f}× of the original's speed, but at {interval(leads[best])} of that of "
+            f"it runs at {gain:.2f}× of the original's speed, but at {interval(leads[best])} of that of "
             f"{best}, which it has to beat by {min_gain:.0%}",
             gain,
         )

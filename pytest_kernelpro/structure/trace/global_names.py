@@ -36,6 +36,14 @@ def found_at(names: Mapping[str, Any], path: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), rest, names.get(first))
 
 
+def has_a_name_of_its_own(code: Any) -> bool:
+    """A lambda has none, nor has an object, nor what a function or a decorator makes anew each time."""
+    if inspect.isfunction(code):
+        return found_at(getattr(inspect.unwrap(code), "__globals__", {}), code.__qualname__) is code
+    is_bound = inspect.ismethod(code) and not inspect.isclass(code.__self__)
+    return not is_bound and "<" not in getattr(code, "__qualname__", "<")
+
+
 def _is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file
 
@@ -71,9 +79,12 @@ class GlobalNames:
         self.methods: set[CodeType] = set()
         self.problem = ""
         self._containers = containers
+        # The objection to each nameless function, should it run. A table may hold some that never do.
+        self._nameless: dict[CodeType, str] = {}
 
     def entered(self, frame: FrameType) -> None:
         code, names = frame.f_code, frame.f_globals
+        self.problem = self._nameless.get(code, self.problem)
         is_reached_by_super = code is not self._code and code not in self.methods and "." in code.co_qualname
         is_project = names is self._own or not _is_library(code.co_filename)
         if is_reached_by_super and (is_project or code.co_name == "forward"):
@@ -105,3 +116,11 @@ class GlobalNames:
     def _expect(self, names: Mapping[str, Any], path: str, value: Any) -> None:
         module = "" if names is self._own else names["__name__"]
         self.expected[module, path] = value if is_literal(value) else Defined(origin(value, self._own))
+        if is_literal(value) or has_a_name_of_its_own(value):
+            return
+        name = getattr(value, "__qualname__", type(value).__qualname__)
+        objection = f"it uses the global variable {path}, which a guard could not tell from another {name}"
+        if not inspect.isfunction(value):
+            self.problem = objection
+        elif not _is_library(value.__code__.co_filename):  # PyTorch makes several of its operators that way
+            self._nameless[value.__code__] = objection

@@ -10,7 +10,7 @@ import torch
 
 from pytest_kernelpro.structure.graph import Untraceable, is_literal
 from pytest_kernelpro.structure.python_text import equality, literal
-from pytest_kernelpro.structure.trace.global_names import found_at
+from pytest_kernelpro.structure.trace.global_names import has_a_name_of_its_own
 
 
 class Reader(Protocol):
@@ -50,13 +50,6 @@ def _is_setting(value: Any) -> bool:
     return is_literal(value)
 
 
-def _has_a_name_of_its_own(code: Any) -> bool:
-    """A lambda has none, nor has what a function or a decorator makes anew for each object."""
-    if inspect.isfunction(code):
-        return found_at(getattr(inspect.unwrap(code), "__globals__", {}), code.__qualname__) is code
-    return "<" not in code.__qualname__
-
-
 def stand_in(name: str, value: Any, reader: Reader) -> Any:
     if _is_setting(value):
         reader.require_that(equality(name, value))
@@ -67,7 +60,7 @@ def stand_in(name: str, value: Any, reader: Reader) -> Any:
         return _partial(name, value, reader)
     is_an_operator = inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
     if inspect.isclass(value) or inspect.isfunction(value) or (is_an_operator and not inspect.ismethod(value)):
-        if not _has_a_name_of_its_own(value):
+        if not has_a_name_of_its_own(value):
             raise Untraceable(f"it uses {name}, which a guard could not tell from another {value.__qualname__}")
         reader.held_code(name, value)
         return value
