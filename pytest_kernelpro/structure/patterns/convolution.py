@@ -161,7 +161,7 @@ class Convolution(_SlidingKernel):
             return {"normed": None}
         normed, *_ = self._terms.all_input_nodes
         body.names.give(normed, body.tensors[normed, self.whole])
-        call = f"{operator_of(self._terms)}{literal(self._terms.args, body.names)[:-1]}, moments)"
+        call = body.names.expression(self._terms).removesuffix(")") + ", moments)"
         results = (call if node is self._terms else result_of[node] for node in self.results)
         # As it is stored, or a plane of equal values would differ from its own mean.
         rounded = f"{body.value(normed, self.whole)}.to({body.names.of(normed)}_ptr.dtype.element_ty).to(tl.float32)"
