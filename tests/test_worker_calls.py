@@ -1,14 +1,17 @@
 """What a worker does around a call must leave the test's program as it was, and as fast."""
 
+import mmap
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from noting_worker import noting_worker
 
 from pytest_kernelpro.capture.tensors import have_same_bits
 from pytest_kernelpro.optimise.costs import handicap
+from pytest_kernelpro.verify.runner import Request
 from pytest_kernelpro.worker import cuda_ipc
 from pytest_kernelpro.worker.server import with_other_values
 
@@ -56,6 +59,21 @@ def test_each_pair_gets_its_own_verdict_on_its_bits(device):
     pairs = [(nan, nan.clone()), (zero, -zero), (torch.ones(3), torch.ones(3)), (zero[:0], zero[:0])]
     pairs.append((nan, nan.nan_to_num()))
     assert have_same_bits(pairs) == [True, False, True, True, False]
+
+
+@pytest.mark.parametrize("mebibytes", [1, 8, 30])
+def test_a_new_workers_timed_calls_pay_no_page_faults_for_their_results(project, tmp_path, mebibytes):
+    x, notes = torch.zeros(mebibytes << 20, dtype=torch.uint8), tmp_path / "page faults"
+    with noting_worker(project, notes, " ", "page_faults") as worker:
+        (result,) = worker.run({"args[0]": x}, Request(clock="wall")).outputs.values()
+        assert result.nbytes == x.nbytes
+        notes.write_text("")
+        for _ in range(16):
+            worker.run({"args[0]": x}, Request(clock="wall"))
+
+    faults = list(map(int, notes.read_text().split()))
+    # New memory faults on every page. The shared inputs do at first too, but only on every sixteenth.
+    assert len(faults) == 16 and max(faults) < x.nbytes / mmap.PAGESIZE / 2, faults
 
 
 @pytest.mark.parametrize(("wanted", "mebibytes"), [(1, 2), (2 << 20, 2), ((300 << 20) + 12345, 302)])

@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_kernelpro import tools
 from pytest_kernelpro.errors import NotChecked
 from pytest_kernelpro.keys import SECRET_NAME, SIGNS_VARIABLE, TRUSTED_CACHES_VARIABLE, WORKER_VARIABLE
+from pytest_kernelpro.worker.heap import KEEP_FREED_MEMORY
 
 _SECRET_IN_URL = re.compile(r"://[^/\s]*@")
 _SECRET_FOLDERS = (".ssh", ".aws", ".config/gcloud", ".config/gh", ".config/anthropic", ".docker", ".kube")
@@ -42,10 +43,7 @@ def common_environment() -> dict[str, str]:
         )
     # Inductor's pool of compilers takes longer to start than one kernel takes to compile.
     fixed = {WORKER_VARIABLE: "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONHASHSEED": "0"}
-    # Left alone, glibc decides from a process's history whether to hand freed memory back. One worker then pays page
-    # faults on every call and its twin does not, which made the same kernel differ by over three times.
-    fixed |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-    return kept | fixed
+    return kept | fixed | KEEP_FREED_MEMORY
 
 
 def environment(scratch: Path, cache: Path, trusted: Sequence[Path] = ()) -> dict[str, str]:

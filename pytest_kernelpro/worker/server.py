@@ -25,6 +25,7 @@ from pytest_kernelpro.worker import choices, raised
 from pytest_kernelpro.worker.arena import Arena, Slot, plan
 from pytest_kernelpro.worker.backward_passes import BackwardPasses
 from pytest_kernelpro.worker.channel import Message
+from pytest_kernelpro.worker.heap import touch_spare_blocks
 from pytest_kernelpro.worker.memory import GuardedAllocations, KeptMemory, start_peak
 from pytest_kernelpro.worker.outputs import Memory, Outputs, add_gradients, backward, left_behind, take_apart
 from pytest_kernelpro.worker.survey import Survey
@@ -158,7 +159,7 @@ class Server:
             if request.measure_memory:  # or shared pages that this process has yet to touch would count as the call's
                 for span in self._inputs.spans(slots):
                     span.max()
-            self._warm_up(request, released=message["release"])
+            self._warm_up(request, inputs, released=message["release"])
             peak = start_peak(self._device) if request.measure_memory else lambda: 0
             run: Callable[[], Any] = functools.partial(function, *args, **kwargs)
             kept = KeptMemory(self._device, inputs.values()) if timed_pass and request.measure_memory else None
@@ -267,12 +268,13 @@ class Server:
         with timed_call(self._call, inputs | arguments, timed_pass, function) as run:
             return run
 
-    def _warm_up(self, request: Request, *, released: bool) -> None:
+    def _warm_up(self, request: Request, inputs: Inputs, *, released: bool) -> None:
         """Undo what waiting for the judge has cost, which a caller in a loop would not pay."""
         if request.poison is not None or request.precise:  # not timed
             return
-        if self._device.type == "cpu":  # wakes the thread pool, and lets the system spread it over the cores
-            for _ in range(3):
+        if self._device.type == "cpu":
+            touch_spare_blocks(size_in_bytes([value]) for value in (*inputs.values(), *self._previous))
+            for _ in range(3):  # wakes the thread pool, and lets the system spread it over the cores
                 self._busywork.zero_()
         elif released and self._has_answered:
             # Freed at once, it stays in PyTorch's cache, so that the timed call does not wait for cudaMalloc. Not
