@@ -117,6 +117,8 @@ GLOBAL = (
         ("wraps(scaled)(scaling(3))", "ACT(x)"),
         ("partial(scaled, by=3)", "ACT(x)"),
         ("Scale().by_two", "ACT(x)"),
+        ("torch.autocast('cpu', enabled=False)(scaled)", "ACT(x)"),
+        ("nn.modules.utils._ntuple(2)", "x.view(*ACT(8)).relu()"),
         ("{'relu': torch.relu, 'twice': lambda x: x * 2}", "ACT['twice'](x)"),
     ],
 )
@@ -141,3 +143,14 @@ def test_a_global_function_with_a_name_of_its_own_is_traced(project, act, use):
     structure = structure_for(project, GLOBAL.format(act, use), lambda names: names["f"], torch.randn(8, 8))
 
     assert "ACT" in first_patch(project, structure)
+
+
+def test_operators_that_pytorch_makes_with_one_function_are_told_apart(project, monkeypatch):
+    source, x = GLOBAL.format("max_pool1d", "ACT(x, 2)"), torch.randn(2, 4, 8)
+    first_patch(project, structure_for(project, source, lambda names: names["f"], x))
+    names = patched_names(project, monkeypatch, "_kernel_f_fast", "_f_max_pool1d_tanh")["f"].__globals__
+    assert names["f"](x) == "fused"
+
+    names["ACT"] = torch.nn.functional.max_pool2d
+
+    assert torch.equal(names["f"](x), torch.nn.functional.max_pool2d(x, 2).tanh())

@@ -25,7 +25,7 @@ from pytest_kernelpro.verify.variants import signs_in
 from pytest_kernelpro.wording import duration
 
 # Raise it when generated patches get other guards or regions, or a journal would go on with the old ones.
-_GENERATION = 6
+_GENERATION = 7
 _MOST_OTHER_CALLS = 30
 
 

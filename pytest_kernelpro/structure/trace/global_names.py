@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ def origin(value: Any, names: Mapping[str, Any]) -> str:
     """As the patch's `_origin` gives it."""
     module = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None)
     name = getattr(value, "__qualname__", type(value).__qualname__)
+    if "<locals>" in name:  # PyTorch's max_pool2d and max_pool3d differ in nothing else
+        name += f" as {getattr(value, '__name__', '')}"
     around = f" around {origin(value.__wrapped__, names)}" if hasattr(value, "__wrapped__") else ""
     return (name if module == names["__name__"] else f"{module}.{name}") + around
 
@@ -46,6 +48,12 @@ def has_a_name_of_its_own(code: Any) -> bool:
 
 def _is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file
+
+
+def _is_named_by_its_library(function: FunctionType) -> bool:
+    """PyTorch makes several of its operators as closures, and gives each the name that its module keeps it under."""
+    home = sys.modules.get(function.__module__)
+    return _belongs_to_a_library(home) and getattr(home, function.__name__, None) is function
 
 
 def _belongs_to_a_library(value: Any) -> bool:
@@ -122,5 +130,5 @@ class GlobalNames:
         objection = f"it uses the global variable {path}, which a guard could not tell from another {name}"
         if not inspect.isfunction(value):
             self.problem = objection
-        elif not _is_library(value.__code__.co_filename):  # PyTorch makes several of its operators that way
+        elif not _is_named_by_its_library(value):
             self._nameless[value.__code__] = objection
